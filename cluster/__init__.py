@@ -1,0 +1,1 @@
+"""The hardware: configuration, chips, topology and the network. No Ray, no JAX."""

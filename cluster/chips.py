@@ -1,0 +1,126 @@
+"""TPU generations. Figures are per chip; `docs/hardware.md` gives each one's source."""
+
+from dataclasses import dataclass
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Chip:
+    """One TPU generation. Every figure is published unless marked otherwise."""
+
+    name: str
+    device_kind: str
+    cores: int
+    devices: int  # JAX devices per chip
+    torus_rank: int
+    pod_chips: int
+    bf16_flops_per_second: float
+    int8_flops_per_second: float
+    fp8_flops_per_second: float
+    hbm_bytes: int
+    hbm_bytes_per_second: float
+    ici_link_bytes_per_second: float  # usable rate of one link, one way
+    pcie_bytes_per_second: float
+    dcn_gbps: float
+
+    @property
+    def die_link_bytes_per_second(self) -> float:
+        """The link between two devices of one chip: six ICI links (assumed: one way each)."""
+        return 6 * self.ici_link_bytes_per_second
+
+    def matmul_flops_per_second(self, dtype: str) -> float:
+        """Peak MXU rate of one device for operands of `dtype`. f32 multiplies at the bf16 rate."""
+        if dtype in ("int8", "uint8", "int4", "uint4", "int2", "uint2"):
+            return self.int8_flops_per_second / self.devices
+        if dtype.startswith(("float8", "float4")):
+            return self.fp8_flops_per_second / self.devices
+        return self.bf16_flops_per_second / self.devices
+
+
+# A type with no published rate of its own is assumed to run at the bf16 rate.
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip(
+            name="v4",
+            device_kind="TPU v4",
+            cores=2,
+            devices=1,
+            torus_rank=3,
+            pod_chips=4096,
+            bf16_flops_per_second=275e12,
+            int8_flops_per_second=275e12,
+            fp8_flops_per_second=275e12,  # assumed
+            hbm_bytes=32 * GIB,
+            hbm_bytes_per_second=1200e9,
+            ici_link_bytes_per_second=45e9,
+            pcie_bytes_per_second=16e9,
+            dcn_gbps=50,  # assumed: as v5p
+        ),
+        Chip(
+            name="v5e",
+            device_kind="TPU v5 lite",
+            cores=1,
+            devices=1,
+            torus_rank=2,
+            pod_chips=256,
+            bf16_flops_per_second=197e12,
+            int8_flops_per_second=393e12,
+            fp8_flops_per_second=197e12,  # assumed
+            hbm_bytes=16 * GIB,
+            hbm_bytes_per_second=819e9,
+            ici_link_bytes_per_second=45e9,
+            pcie_bytes_per_second=16e9,
+            dcn_gbps=25,
+        ),
+        Chip(
+            name="v5p",
+            device_kind="TPU v5",
+            cores=2,
+            devices=1,
+            torus_rank=3,
+            pod_chips=8960,
+            bf16_flops_per_second=459e12,
+            int8_flops_per_second=918e12,
+            fp8_flops_per_second=459e12,
+            hbm_bytes=96 * GIB,
+            hbm_bytes_per_second=2765e9,
+            ici_link_bytes_per_second=90e9,
+            pcie_bytes_per_second=16e9,
+            dcn_gbps=50,
+        ),
+        Chip(
+            name="v6e",
+            device_kind="TPU v6 lite",
+            cores=1,
+            devices=1,
+            torus_rank=2,
+            pod_chips=256,
+            bf16_flops_per_second=918e12,
+            int8_flops_per_second=1836e12,
+            fp8_flops_per_second=918e12,
+            hbm_bytes=32 * GIB,
+            hbm_bytes_per_second=1638e9,
+            ici_link_bytes_per_second=90e9,
+            pcie_bytes_per_second=32e9,
+            dcn_gbps=100,
+        ),
+        Chip(
+            name="tpu7x",
+            device_kind="TPU7x",
+            cores=2,
+            devices=2,
+            torus_rank=3,
+            pod_chips=9216,
+            bf16_flops_per_second=2307e12,
+            int8_flops_per_second=2307e12,  # assumed
+            fp8_flops_per_second=4614e12,
+            hbm_bytes=192 * GIB,
+            hbm_bytes_per_second=7380e9,
+            ici_link_bytes_per_second=90e9,
+            pcie_bytes_per_second=32e9,  # assumed: as v6e
+            dcn_gbps=100,
+        ),
+    )
+}

@@ -1,0 +1,100 @@
+"""The configuration's keys, types and defaults. `ray_config.yaml` explains each key."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from byways.cluster.slice_names import parse_slice
+from byways.cluster.topology import Fleet, HostMap
+
+MAX_SLICES = 64  # each slice takes at least two real processes
+MAX_DEVICES = 65_536
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _slice_name(name: str) -> str:
+    parse_slice(name)
+    return name
+
+
+def _ray_address(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if address in ("auto", "local") or (host and "/" not in host and port.isdigit()):
+        return address
+    raise ValueError("expected HOST:PORT of the Ray head (its port is usually 6379), auto or local")
+
+
+def _no_faults(faults: tuple[str, ...]) -> tuple[str, ...]:
+    if faults:
+        raise ValueError("this version simulates no faults; only an empty list is valid")
+    return faults
+
+
+_Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
+_Microseconds = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1e9)]
+_Rate = Annotated[float, BeforeValidator(_not_boolean), Field(ge=1e-3, le=1e9)]
+_Timeout = Annotated[float, BeforeValidator(_not_boolean), Field(ge=1, le=1e6)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class RayConfig(Section):
+    address: Annotated[str, AfterValidator(_ray_address)] | None = None
+    max_host_processes: _Count = 8
+    start_timeout_wall_seconds: _Timeout = 180
+    heartbeat_timeout_wall_seconds: _Timeout = 30
+
+
+class FleetConfig(Section):
+    tpu: Annotated[str, AfterValidator(_slice_name)] = "v5e-8"
+    slices: Annotated[_Count, Field(le=MAX_SLICES)] = 1
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        devices = parse_slice(self.tpu).devices * self.slices
+        if devices > MAX_DEVICES:
+            raise ValueError(f"that is {devices:,} devices, and at most {MAX_DEVICES:,} are valid")
+        return self
+
+
+class NetworkConfig(Section):
+    ici_link_gbps: _Rate | None = None  # None: the chip's own
+    ici_hop_latency_us: _Microseconds = 1  # published rule of thumb: "How to Scale Your Model"
+    dcn_gbps_per_chip: _Rate | None = None  # None: the chip's own
+    dcn_latency_us: _Microseconds = 50  # assumed
+    client_gbps: _Rate = 100  # assumed
+
+
+class ControllerConfig(Section):
+    dispatch_us: _Microseconds = 50  # assumed
+    # Fitted: the line through the Pathways paper's two shortest computations that hide the
+    # controller, 2.3 ms on 16 hosts and 35 ms on 512 (arXiv 2203.12533, figure 6).
+    schedule_us: _Microseconds = 1245
+    schedule_us_per_host: _Microseconds = 66
+    max_batch_nodes: _Count | None = None
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    ray: RayConfig = RayConfig()
+    fleet: FleetConfig = FleetConfig()
+    network: NetworkConfig = NetworkConfig()
+    controller: ControllerConfig = ControllerConfig()
+    faults: Annotated[tuple[str, ...], AfterValidator(_no_faults)] = ()
+    seed: Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**32)] = 0
+
+    @cached_property
+    def hardware(self) -> Fleet:
+        return Fleet(parse_slice(self.fleet.tpu), self.fleet.slices)
+
+    @cached_property
+    def host_map(self) -> HostMap:
+        return HostMap(self.hardware, self.ray.max_host_processes)

@@ -1,0 +1,17 @@
+"""Byways' error types."""
+
+
+class BywaysError(Exception):
+    """Base class. The message names the cause and the mend, so it is shown with no traceback."""
+
+
+class ConfigError(BywaysError, ValueError):
+    """An option or a configuration value is wrong."""
+
+
+class UnsupportedError(BywaysError):
+    """The program needs something that Byways cannot emulate."""
+
+
+class FleetError(BywaysError, RuntimeError):
+    """Ray or one of the real processes behind the fleet failed."""

@@ -1,0 +1,1 @@
+"""The links between devices, and how flows share them."""

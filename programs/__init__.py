@@ -1,0 +1,1 @@
+"""Programs: their graph, their timeline, their prices and reference models. No Ray."""

@@ -1,0 +1,1 @@
+"""Prices a program for TPUs from its operations. Never from CPU timings."""

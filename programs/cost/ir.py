@@ -1,0 +1,112 @@
+"""A partitioned program as plain data: what one device does, with calls inlined."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from byways.cluster.topology import Ints
+from byways.programs.dtypes import size_bytes
+from byways.programs.tiling import Shape, Tiling
+
+
+class Axis(NamedTuple):
+    """A mesh axis, or part of one. Device i's index along it is `i // stride % size`."""
+
+    stride: int
+    size: int
+
+
+Sharding = tuple[tuple[Axis, ...], ...]  # the axes of each dimension, major first
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """One value of the program. Two tensors are the same only if they are the same object."""
+
+    dtype: str
+    global_shape: Shape
+    sharding: Sharding
+    constant: int | None = None  # set for an integer scalar that is known
+
+    @cached_property
+    def grid(self) -> Shape:
+        return tuple(math.prod(axis.size for axis in axes) for axes in self.sharding)
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The shape of one device's shard."""
+        return tuple(-(-n // parts) for n, parts in zip(self.global_shape, self.grid, strict=True))
+
+    @cached_property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return size_bytes(self.dtype, self.shape)
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axes in self.sharding for axis in axes)
+
+    def tiling(self, devices: int) -> Tiling:
+        tiles = np.zeros(devices, dtype=np.int64)
+        for axis in self.axes:
+            tiles = tiles * axis.size + np.arange(devices) // axis.stride % axis.size
+        return Tiling(self.global_shape, self.grid, tuple(tiles.tolist()))
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """`kind` is the StableHLO or Shardy name with no dialect; `source` is the user's line."""
+
+    kind: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    blocks: tuple["Block", ...] = ()
+    source: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    arguments: tuple[Tensor, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Tensor, ...]
+
+    def walk(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@dataclass(frozen=True)
+class Port:
+    """An argument or a result of a program."""
+
+    tensor: Tensor
+    memory_kind: str
+    donated: bool
+    minor_to_major: Shape
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    devices: int
+    arguments: tuple[Port, ...]
+    results: tuple[Port, ...]
+    body: Block
+    caveats: tuple[str, ...] = ()
+
+
+def groups_along(axes: tuple[Axis, ...], devices: int) -> Ints:
+    """The sets of devices that differ only along `axes`, one per row, as positions."""
+    positions = np.arange(devices)
+    first = positions - sum(positions // a.stride % a.size * a.stride for a in axes)
+    return np.argsort(first, kind="stable").reshape(-1, math.prod(axis.size for axis in axes))

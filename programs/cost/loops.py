@@ -1,0 +1,108 @@
+"""Works out how many times a loop runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from byways.programs.cost.ir import Block, Op, Tensor
+
+Known = Mapping[Tensor, int]  # integer scalars whose values are known, beyond plain constants
+
+_FLIPPED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE"}
+
+
+@dataclass(frozen=True)
+class Trips:
+    """`count` is None if nothing bounds the loop. Unless `exact`, data may end it sooner."""
+
+    count: int | None
+    exact: bool
+
+
+def value_of(tensor: Tensor, known: Known) -> int | None:
+    return known.get(tensor, tensor.constant)
+
+
+def fold(op: Op, known: Known) -> int | None:
+    """The value of `op`'s result, if it is simple arithmetic on known integers."""
+    values = [value_of(tensor, known) for tensor in op.inputs]
+    match op.kind, values:
+        case "convert" | "view", [int(a)] if "int" in op.outputs[0].dtype:
+            return a
+        case "add", [int(a), int(b)]:
+            return a + b
+        case "subtract", [int(a), int(b)]:
+            return a - b
+        case "multiply", [int(a), int(b)]:
+            return a * b
+    return None
+
+
+def invariants(loop: Op, known: Known) -> dict[Tensor, int]:
+    """`known`, with the known values that `loop` carries unchanged or computes afresh."""
+    condition, body = loop.blocks
+    inside = dict(known)
+    for start, argument, result in zip(loop.inputs, body.arguments, body.results, strict=True):
+        if result is argument and (value := value_of(start, known)) is not None:
+            inside[argument] = value
+    for op in (*condition.ops, *body.ops):
+        if (value := fold(op, inside)) is not None:
+            inside[op.outputs[0]] = value
+    return inside
+
+
+def trips(loop: Op, known: Known) -> Trips:
+    """Finds counters that step towards a known limit among the loop's conditions."""
+    condition = loop.blocks[0]
+    inside = invariants(loop, known)
+    counts = [_count(loop, test, known, inside) for test in _tests(condition, condition.results[0])]
+    bounds = [count for count in counts if count is not None]
+    return Trips(min(bounds, default=None), len(bounds) == len(counts))
+
+
+def _producer(block: Block, tensor: Tensor) -> Op | None:
+    return next((op for op in block.ops if tensor in op.outputs), None)
+
+
+def _unconverted(block: Block, tensor: Tensor) -> Tensor:
+    op = _producer(block, tensor)
+    return _unconverted(block, op.inputs[0]) if op and op.kind == "convert" else tensor
+
+
+def _tests(block: Block, predicate: Tensor) -> list[Op | None]:
+    """The operations that `predicate` is the conjunction of."""
+    op = _producer(block, _unconverted(block, predicate))
+    if op is not None and op.kind == "and":
+        return [test for operand in op.inputs for test in _tests(block, operand)]
+    return [op]
+
+
+def _count(loop: Op, test: Op | None, known: Known, inside: Known) -> int | None:
+    condition, body = loop.blocks
+    if test is None or test.kind != "compare" or test.attributes["direction"] not in _FLIPPED:
+        return None
+    (counter, bound), direction = test.inputs, test.attributes["direction"]
+    if value_of(counter, inside) is not None:
+        counter, bound, direction = bound, counter, _FLIPPED[direction]
+    counter = _unconverted(condition, counter)
+    if counter not in condition.arguments:
+        return None
+    index = condition.arguments.index(counter)
+    start, limit = value_of(loop.inputs[index], known), value_of(bound, inside)
+    step = _step(body, index, inside)
+    if start is None or limit is None or not step:
+        return None
+    if direction != "NE" and (step > 0) != direction.startswith("L"):
+        return None
+    limit += {"LE": 1, "GE": -1}.get(direction, 0)
+    return max(0, -((start - limit) // step))
+
+
+def _step(body: Block, index: int, inside: Known) -> int | None:
+    op = _producer(body, _unconverted(body, body.results[index]))
+    if op is None or op.kind not in ("add", "subtract"):
+        return None
+    left, right = (_unconverted(body, tensor) for tensor in op.inputs)
+    if op.kind == "add" and right is body.arguments[index]:
+        left, right = right, left
+    step = value_of(right, inside) if left is body.arguments[index] else None
+    return -step if step is not None and op.kind == "subtract" else step

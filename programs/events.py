@@ -1,0 +1,24 @@
+"""What the timeline reports. One event is one row of `events.parquet`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+EventKind = Literal["compute", "transfer", "upload", "read", "wait", "sleep", "span", "metric"]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Times are simulated. `devices[i]` counts the devices involved on `slices[i]`."""
+
+    kind: EventKind
+    name: str
+    start_ns: int
+    end_ns: int
+    slices: tuple[int, ...] = ()
+    devices: tuple[int, ...] = ()
+    ici_ns: int = 0
+    dcn_ns: int = 0
+    flops: float = 0
+    size_bytes: int = 0
+    value: float | None = None
+    labels: str | None = None

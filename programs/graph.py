@@ -1,0 +1,179 @@
+"""The program graph: plain data that the proxy sends to the controller. It holds no array bytes.
+
+A *value* is what one node leaves on a list of devices: a shard on each. Values never change, so
+arrays that JAX takes apart or puts together are only lists of references to their shards.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from byways.cluster.network.links import Traffic
+from byways.cluster.topology import Devices
+from byways.programs.events import Event
+from byways.programs.tiling import Tiling
+
+ShardRef = tuple[int, int]  # a value's id, and a position in its device list
+Operand = int | tuple[ShardRef, ...]  # a whole value, or one reference per shard
+
+
+def shard_refs(operand: Operand, shards: int) -> tuple[ShardRef, ...]:
+    return tuple((operand, i) for i in range(shards)) if isinstance(operand, int) else operand
+
+
+def value_ids(*operands: Operand) -> Iterator[int]:
+    for operand in operands:
+        if isinstance(operand, int):
+            yield operand
+        else:
+            yield from dict.fromkeys(value for value, _ in operand)
+
+
+@dataclass(frozen=True, slots=True)
+class Located:
+    """An operand together with how it is cut and where its shards are."""
+
+    operand: Operand
+    tiling: Tiling
+    devices: Devices
+    in_host_memory: bool
+
+
+@dataclass(frozen=True, slots=True)
+class GangPrice:
+    """What one run of a program costs: time on its chips, and then a flow between its slices."""
+
+    compute_seconds: float
+    ici_seconds: float
+    dcn_traffic: Traffic | None
+    dcn_latency_seconds: float  # beyond the one crossing that the flow itself pays
+    flops: float  # on each device
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Makes a compiled program known. `per_shard`: it needs no data from other devices."""
+
+    program: int
+    name: str
+    devices: Devices
+    price: GangPrice
+    per_shard: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Unload:
+    program: int
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """One run of a program on all its devices. Unless `real`, it is timed but not computed."""
+
+    program: int
+    inputs: tuple[Operand, ...]
+    outputs: tuple[int, ...]
+    real: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """One array's part in a `Transfer`. Unless `reshard`, shard i becomes shard i."""
+
+    source: Located
+    result: int
+    tiling: Tiling
+    devices: Devices
+    to_host_memory: bool
+    element_bytes: float
+    reshard: bool
+    real: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """Copies or reshards arrays, as one flow."""
+
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    """A value from the client. The proxy sends its bytes straight to the hosts."""
+
+    result: int
+    devices: Devices
+    shard_bytes: int
+    sent_bytes: int  # a host gets one copy of a shard that several of its devices hold
+    to_host_memory: bool
+    real: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Free:
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """The client waits until these values are ready. If not `timed`, no simulated time passes."""
+
+    ticket: int
+    values: tuple[int, ...]
+    timed: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """The client fetches shards. The hosts send their bytes straight to the proxy."""
+
+    ticket: int
+    shards: tuple[ShardRef, ...]
+    shard_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    """The client lets time pass, and then reads its clock."""
+
+    ticket: int
+    duration_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """A span's edge or a metric, at the client's time. `key` pairs the edges of a span."""
+
+    kind: Literal["begin", "end", "metric"]
+    name: str
+    key: int = 0
+    value: float | None = None
+    labels: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    """The run is over: the timeline plays out all that was dispatched."""
+
+    ticket: int
+
+
+Node = Load | Unload | Compute | Transfer | Upload | Free | Wait | Read | Sleep | Mark | Drain
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The client's clock after a ticket's node, and how many hosts will also answer it."""
+
+    ticket: int
+    clock_ns: int
+    host_replies: int
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """The controller's reply to a graph. It does not wait for real execution."""
+
+    answers: tuple[Answer, ...]
+    events: tuple[Event, ...]
+    clock_ns: int

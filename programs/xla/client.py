@@ -1,0 +1,23 @@
+"""Opens JAX's proxy client without importing `jax`, which reads its settings on import."""
+
+from typing import Any
+
+
+def connect(target: str, timeout_wall_seconds: int) -> Any:
+    from jaxlib import _ifrt_proxy, xla_client  # noqa: F401  (xla_client registers the types)
+
+    options = _ifrt_proxy.ClientConnectionOptions()
+    options.connection_timeout_in_seconds = timeout_wall_seconds
+    return _ifrt_proxy.get_client(target, options)
+
+
+def array_class() -> Any:
+    from jaxlib import xla_client
+
+    return xla_client.ArrayImpl
+
+
+def backends_are_initialized() -> bool:
+    from jax._src import xla_bridge
+
+    return bool(xla_bridge.backends_are_initialized())

@@ -1,0 +1,124 @@
+"""Compiles and runs programs on virtual CPU devices. Only host processes import this."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, sharding_impls
+from jaxlib import xla_client
+from numpy.typing import NDArray
+
+from byways.cluster.errors import UnsupportedError
+from byways.programs.instructions import Failure
+from byways.programs.shard_store import Shards
+from byways.programs.xla import modules, shardings
+from byways.programs.xla.cpu_rewrite import rewrite_for_cpu
+
+
+def configure_process() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)  # or 64-bit data from the client would be narrowed
+
+
+@dataclass(frozen=True, eq=False)
+class _Gang:
+    """Virtual devices. Shard i of every argument goes on device i."""
+
+    client: Any
+    devices: list[Any]
+    sharding: Any  # execution looks only at the shards, so any sharding on these devices will do
+
+
+@cache
+def _gang(size: int) -> _Gang:
+    # Collectives block XLA's worker threads, and it aborts the process if it runs out of them.
+    # Running one program at a time, as `CpuProgram.run` does, is the other half of the cure.
+    os.environ["PJRT_NPROC"] = str(max(2 * size, os.cpu_count() or 1))
+    client = xla_client.make_cpu_client(num_devices=size)
+    devices = client.devices()
+    return _Gang(client, devices, sharding_impls.GSPMDSharding.get_replicated(devices))
+
+
+class _DeviceShards(Mapping[int, NDArray[Any]]):
+    """A result that stays on its virtual devices, so that the next program takes it as it is."""
+
+    def __init__(self, gang: _Gang, buffers: list[Any]) -> None:
+        self.gang = gang
+        self._buffers = buffers
+        self._views: dict[int, NDArray[Any]] = {}
+
+    @cached_property
+    def array(self) -> Any:
+        first = self._buffers[0]
+        if len(self._buffers) == 1:
+            return first
+        return xla_client.ArrayImpl(first.aval, self.gang.sharding, self._buffers, True, True)
+
+    def __getitem__(self, position: int) -> NDArray[Any]:
+        if position not in self._views:
+            self._views[position] = np.asarray(self._buffers[position])
+        return self._views[position]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self._buffers)))
+
+    def __len__(self) -> int:
+        return len(self._buffers)
+
+
+class CpuProgram:
+    def __init__(self, code: bytes, options: bytes, devices: int) -> None:
+        """`options` is a `CompileOptionsProto` that assigns devices 0 to `devices` - 1."""
+        self._gang = gang = _gang(devices)
+        with modules.open_module(code) as module:
+            rewrite_for_cpu(module)
+            try:
+                self._executable = gang.client.compile_and_load(
+                    module,
+                    xla_client.DeviceList(tuple(gang.devices)),
+                    xla_client.CompileOptions.ParseFromString(options),
+                )
+            except jax.errors.JaxRuntimeError as error:
+                raise UnsupportedError(_explain(error)) from None
+
+    def port_shardings(self) -> tuple[list[bytes], list[bytes]]:
+        """The `OpSharding` of each argument and result. Empty lists mean all replicated."""
+        arguments = self._executable.get_parameter_shardings() or ()
+        results = self._executable.get_output_shardings() or ()
+        return list(map(shardings.serialize, arguments)), list(map(shardings.serialize, results))
+
+    def run(self, inputs: Sequence[Shards]) -> Sequence[Shards] | Failure:
+        try:
+            arguments = [self._argument(shards) for shards in inputs]
+            results = self._executable.execute_sharded(arguments, with_tokens=True)
+            results.consume_token().block_until_ready()
+            outputs = results.disassemble_into_single_device_arrays()
+        except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+            return Failure("FAILED_PRECONDITION", _explain(error))
+        return [_DeviceShards(self._gang, buffers) for buffers in outputs]
+
+    def _argument(self, shards: Shards) -> Any:
+        gang = self._gang
+        if isinstance(shards, _DeviceShards) and shards.gang is gang:
+            return shards.array
+        arrays = [shards[position] for position in range(len(gang.devices))]
+        aval = core.ShapedArray(arrays[0].shape, arrays[0].dtype)
+        return xla_client.batched_device_put(
+            aval, gang.sharding, arrays, gang.devices, enable_x64=True
+        )
+
+
+def _explain(error: Exception) -> str:
+    if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
+        return f"this machine has too little memory for real values ({error}); use --shapes-only"
+    if target := re.search(r"custom call to (\S+)|[Cc]ustom call target (\S+)", str(error)):
+        return (
+            f"the custom call {target[1] or target[2]} has no CPU implementation on the hosts; "
+            "replace it with JAX operations, or run with --shapes-only"
+        )
+    return f"XLA:CPU cannot run this program ({error}); --shapes-only times it without running it"

@@ -1,0 +1,138 @@
+"""Loads StableHLO modules, and has Shardy make their communication explicit."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jaxlib import _jax
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import sdy
+
+from byways.programs.cost.ir import Axis, Sharding
+
+_SHARDY_PASSES = (
+    "builtin.module(sdy-propagation-pipeline,"
+    "func.func(sdy-insert-explicit-reshards{enable-full-version=true}),"
+    "func.func(sdy-reshard-to-collectives))"
+)
+
+
+@contextlib.contextmanager
+def open_module(code: bytes) -> Iterator[Any]:
+    """Parses a portable artifact or MLIR bytecode, in a context of its own."""
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        module = _jax.mlir.deserialize_portable_artifact(code, context)
+        yield ir.Module.parse(module) if isinstance(module, str | bytes) else module
+
+
+def to_bytecode(module: Any) -> bytes:
+    code: bytes = mlir.module_to_bytecode(module)
+    return code
+
+
+def partition(module: Any) -> str | None:
+    """Gives every value a sharding and spells out the collectives. Returns any reason why not."""
+    if not any(op.operation.name == "sdy.mesh" for op in module.body.operations):
+        unpartitioned = integer(module.operation, "mhlo.num_partitions", 1) > 1
+        unpartitioned = unpartitioned and "devices=[" in str(module)
+        return "jax_use_shardy_partitioner is off" if unpartitioned else None
+    try:
+        passmanager.PassManager.parse(_SHARDY_PASSES).run(module.operation)
+    except ir.MLIRError as error:
+        return f"Shardy failed: {str(error)[:200]}"
+    return None
+
+
+def partitioned_text(code: bytes) -> str:
+    with open_module(code) as module:
+        partition(module)
+        return str(module)
+
+
+def all_operations(root: Any) -> list[Any]:
+    """The operations at and below `root`, outer ones first."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def integer(op: Any, name: str, default: int = 0) -> int:
+    return int(op.attributes[name].value) if name in op.attributes else default
+
+
+def port_attributes(function: Any, name: str, count: int) -> list[dict[str, Any]]:
+    """The attributes of each argument (`arg_attrs`) or result (`res_attrs`) of a function."""
+    if name not in function.attributes:
+        return [{} for _ in range(count)]
+    return [{named.name: named.attr for named in port} for port in function.attributes[name]]
+
+
+def set_port_attributes(function: Any, name: str, ports: list[dict[str, Any]]) -> None:
+    function.attributes[name] = ir.ArrayAttr.get([ir.DictAttr.get(port) for port in ports])
+
+
+def result_shardings(op: Any) -> list[Any]:
+    """The Shardy attribute of each of `op`'s results; None means replicated."""
+    attributes = op.attributes
+    if "out_sharding" in attributes:
+        return [attributes["out_sharding"]]
+    for name in ("sdy.sharding", "out_shardings"):
+        if name in attributes:
+            return list(sdy.TensorShardingPerValueAttr(attributes[name]).shardings)
+    return [None] * len(op.results)
+
+
+class Meshes:
+    """Turns Shardy's named axes into strides and sizes."""
+
+    def __init__(self, module: Any) -> None:
+        self._meshes = {
+            op.attributes["sym_name"].value: op.attributes["mesh"]
+            for op in module.body.operations
+            if op.operation.name == "sdy.mesh"
+        }
+        self._shardings: dict[Any, Sharding] = {}
+
+    @property
+    def reorder_devices(self) -> bool:
+        return any(len(sdy.MeshAttr(mesh).device_ids) for mesh in self._meshes.values())
+
+    def axes(self, mesh_or_ref: Any) -> dict[str, Axis]:
+        if isinstance(mesh_or_ref, ir.FlatSymbolRefAttr):
+            mesh_or_ref = self._meshes[mesh_or_ref.value]
+        axes, stride = {}, 1
+        for axis in map(sdy.MeshAxisAttr, reversed(sdy.MeshAttr(mesh_or_ref).axes)):
+            axes[axis.name] = Axis(stride, axis.size)
+            stride *= axis.size
+        return axes
+
+    def sharding(self, attribute: Any, rank: int) -> Sharding:
+        if attribute is None:
+            return ((),) * rank
+        if attribute not in self._shardings:
+            self._shardings[attribute] = self._convert(sdy.TensorShardingAttr(attribute))
+        return self._shardings[attribute] or ((),) * rank
+
+    def _convert(self, sharding: Any) -> Sharding:
+        axes = self.axes(sharding.mesh_or_ref)
+        dimensions = []
+        for dimension in map(sdy.DimensionShardingAttr, sharding.dimension_shardings):
+            parts = []
+            for ref in map(sdy.AxisRefAttr, dimension.axes):
+                axis = axes[ref.name]
+                if ref.sub_axis_info is not None:
+                    info = sdy.SubAxisInfoAttr(ref.sub_axis_info)
+                    axis = sub_axis(axis, info.pre_size, info.size)
+                parts.append(axis)
+            dimensions.append(tuple(axis for axis in parts if axis.size > 1))
+        return tuple(dimensions)
+
+
+def sub_axis(axis: Axis, pre_size: int, size: int) -> Axis:
+    return Axis(axis.stride * axis.size // (pre_size * size), size)

@@ -1,0 +1,204 @@
+"""Reads a partitioned module into `cost.ir`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy, stablehlo
+
+from byways.cluster.errors import UnsupportedError
+from byways.programs.cost.ir import Axis, Block, Op, Port, Program, Tensor, groups_along
+from byways.programs.dtypes import TOKEN, dtype_name
+from byways.programs.xla import modules
+
+_RETURNS = ("func.return", "stablehlo.return", "sdy.return")
+_INTEGERS = ("dimension", "iota_dimension", "feature_group_count", "batch_group_count")
+_INTEGER_LISTS = (
+    "broadcast_dimensions",
+    "dimensions",
+    "permutation",
+    "window_dimensions",
+)
+_AXIS_LISTS = ("gathering_axes", "slicing_axes", "reduction_axes", "reduce_scatter_axes", "params")
+_AXIS_REF = re.compile(r'"((?:[^"\\]|\\.)*)"(?::\((\d+)\)(\d+))?')
+_FILE_LINE = re.compile(r'"([^"]+)":(\d+):\d+')
+
+_Scope = dict[Any, Tensor]  # by MLIR value
+
+
+def read_program(module: Any) -> Program:
+    """Partitions `module` in place, and reads it."""
+    problem = modules.partition(module)
+    caveats = (f"sharding and collectives, because {problem}",) if problem else ()
+    return _Reader(module).program(caveats)
+
+
+class _Reader:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._symbols = ir.SymbolTable(module.operation)
+        self._meshes = modules.Meshes(module)
+        self._devices = modules.integer(module.operation, "mhlo.num_partitions", 1)
+        self._devices *= modules.integer(module.operation, "mhlo.num_replicas", 1)
+        self._types: dict[Any, tuple[str, tuple[int, ...]]] = {}
+        self._sources: dict[Any, str] = {}
+
+    def program(self, caveats: tuple[str, ...]) -> Program:
+        main = self._symbols["main"]
+        signature = main.attributes["function_type"].value
+        arguments = self._ports(main, "arg_attrs", signature.inputs)
+        results = self._ports(main, "res_attrs", signature.results)
+        body = self._block(main.regions[0].blocks[0], [port.tensor for port in arguments], {})
+        attributes = self._module.operation.attributes
+        name = attributes["sym_name"].value if "sym_name" in attributes else "main"
+        return Program(name, self._devices, arguments, results, body, caveats)
+
+    def _ports(self, main: Any, name: str, types: Sequence[Any]) -> tuple[Port, ...]:
+        ports = []
+        for type_, port in zip(types, modules.port_attributes(main, name, len(types)), strict=True):
+            tensor = self._tensor(type_, port.get("sdy.sharding"))
+            order = tuple(reversed(range(len(tensor.shape))))
+            if layout := re.match(r'"\{([\d,]+)', str(port.get("mhlo.layout_mode"))):
+                order = tuple(map(int, layout[1].split(",")))
+            memory = port["mhlo.memory_kind"].value if "mhlo.memory_kind" in port else "device"
+            donated = "tf.aliasing_output" in port or "jax.buffer_donor" in port
+            ports.append(Port(tensor, memory, donated, order))
+        return tuple(ports)
+
+    def _tensor(self, type_: Any, sharding: Any) -> Tensor:
+        if type_ not in self._types:
+            if not isinstance(type_, ir.RankedTensorType):
+                self._types[type_] = (TOKEN, ())
+            elif type_.has_static_shape:
+                self._types[type_] = (dtype_name(str(type_.element_type)), tuple(type_.shape))
+            else:
+                raise UnsupportedError(f"the dynamic shape {type_}; give every dimension a size")
+        dtype, shape = self._types[type_]
+        return Tensor(dtype, shape, self._meshes.sharding(sharding, len(shape)))
+
+    def _block(self, block: Any, arguments: Sequence[Tensor], outer: _Scope) -> Block:
+        ops: list[Op] = []
+        results = self._inline(block, arguments, outer, ops)
+        return Block(tuple(arguments), tuple(ops), results)
+
+    def _inline(
+        self, block: Any, arguments: Sequence[Tensor], scope: _Scope, ops: list[Op]
+    ) -> tuple[Tensor, ...]:
+        """Appends `block`'s operations to `ops`, and returns its results."""
+        scope.update(zip(block.arguments, arguments, strict=True))
+        for view in block.operations:
+            op = view.operation
+            inputs = tuple(scope[value] for value in op.operands)
+            if op.name in _RETURNS:
+                return inputs
+            scope.update(zip(op.results, self._op(op, inputs, scope, ops), strict=True))
+        raise AssertionError("a block has no terminator")
+
+    def _op(
+        self, op: Any, inputs: tuple[Tensor, ...], scope: _Scope, ops: list[Op]
+    ) -> tuple[Tensor, ...]:
+        name, attributes = op.name, op.attributes
+        if name in ("func.call", "stablehlo.composite"):
+            callee = attributes["callee" if name == "func.call" else "decomposition"].value
+            return self._inline(self._symbols[callee].regions[0].blocks[0], inputs, {}, ops)
+        outputs = tuple(map(self._tensor, op.results.types, modules.result_shardings(op)))
+        if name in ("sdy.manual_computation", "sdy.named_computation"):
+            return self._inline_region(op, inputs, outputs, scope, ops)
+        kind = name.partition(".")[2]
+        if kind == "constant" and outputs[0].global_shape == () and "int" in outputs[0].dtype:
+            outputs = (replace(outputs[0], constant=int(attributes["value"].get_splat_value().value)),)
+        blocks: tuple[Block, ...] = ()
+        if kind in ("while", "case", "if"):
+            carried = [replace(tensor) for tensor in outputs] if kind == "while" else []
+            blocks = tuple(self._block(region.blocks[0], carried, scope) for region in op.regions)
+        ops.append(Op(kind, inputs, outputs, self._attributes(op, kind), blocks, self._source(op)))
+        return outputs
+
+    def _inline_region(
+        self,
+        op: Any,
+        inputs: tuple[Tensor, ...],
+        outputs: tuple[Tensor, ...],
+        scope: _Scope,
+        ops: list[Op],
+    ) -> tuple[Tensor, ...]:
+        """Inside `shard_map` the same shards go by other shapes, so a `view` joins the two."""
+        block = op.regions[0].blocks[0]
+        inner = []
+        for outer, argument in zip(inputs, block.arguments, strict=True):
+            whole = self._tensor(argument.type, None)
+            sharding = tuple(
+                _minor_axes(axes, size // local if local else 1)
+                for axes, size, local in zip(outer.sharding, whole.shape, outer.shape, strict=True)
+            )
+            inner.append(replace(whole, sharding=sharding, constant=outer.constant))
+            ops.append(Op("view", (outer,), (inner[-1],)))
+        for result, output in zip(self._inline(block, inner, scope, ops), outputs, strict=True):
+            ops.append(Op("view", (result,), (output,)))
+        return outputs
+
+    def _attributes(self, op: Any, kind: str) -> dict[str, Any]:
+        if not len(attributes := op.attributes):
+            return {}
+        found: dict[str, Any] = {}
+        for name in attributes:
+            if name in _INTEGERS:
+                found[name] = attributes[name].value
+            elif name in _INTEGER_LISTS:
+                found[name] = tuple(attributes[name])
+            elif name in _AXIS_LISTS:
+                mesh = sdy.TensorShardingAttr(attributes["out_sharding"]).mesh_or_ref
+                found["axes"] = self._named_axes(str(attributes[name]), mesh)
+            elif name == "replica_groups":
+                found["groups"] = self._replica_groups(attributes[name])
+            elif name == "source_target_pairs":
+                found["pairs"] = np.array(attributes[name]).reshape(-1, 2)
+            elif name == "call_target_name":
+                found["target"] = attributes[name].value
+            elif name == "comparison_direction":
+                found["direction"] = stablehlo.ComparisonDirectionAttr(attributes[name]).value
+            elif name == "dot_dimension_numbers":
+                numbers = stablehlo.DotDimensionNumbers(attributes[name])
+                found["contracting"] = tuple(numbers.lhs_contracting_dimensions)
+            elif name == "precision_config":
+                found["precision"] = stablehlo.PrecisionAttr(attributes[name][0]).value
+            elif name == "dimension_numbers" and kind == "convolution":
+                numbers = stablehlo.ConvDimensionNumbers(attributes[name])
+                found["kernel_output_dimension"] = numbers.kernel_output_feature_dimension
+        return found
+
+    def _named_axes(self, text: str, mesh: Any) -> tuple[Axis, ...]:
+        """Shardy's lists of axes have no Python classes, so they are read from their text."""
+        axes = {str(ir.StringAttr.get(name))[1:-1]: a for name, a in self._meshes.axes(mesh).items()}
+        found = (
+            modules.sub_axis(axes[name], int(pre_size), int(size)) if size else axes[name]
+            for name, pre_size, size in _AXIS_REF.findall(text)
+        )
+        return tuple(axis for axis in found if axis.size > 1)
+
+    def _replica_groups(self, attribute: Any) -> Any:
+        if isinstance(attribute, ir.DenseIntElementsAttr):
+            groups = np.array(attribute)
+            return groups if groups.size else np.arange(self._devices)[None]
+        by_axes = stablehlo.ReplicaGroupMeshAxesAttr(attribute)
+        return groups_along(self._named_axes(str(by_axes.axes), by_axes.mesh), self._devices)
+
+    def _source(self, op: Any) -> str:
+        location = op.location
+        if location not in self._sources:
+            match = _FILE_LINE.search(str(location))
+            self._sources[location] = f"{match[1]}:{match[2]}" if match else ""
+        return self._sources[location]
+
+
+def _minor_axes(axes: tuple[Axis, ...], parts: int) -> tuple[Axis, ...]:
+    """The last of `axes`, as many as cut a dimension into `parts`. Manual axes come first."""
+    kept: list[Axis] = []
+    for axis in reversed(axes):
+        if parts > 1:
+            kept.insert(0, axis)
+            parts //= axis.size
+    return tuple(kept)
