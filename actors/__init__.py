@@ -1,0 +1,1 @@
+"""The Ray actors: thin shells over the logic in `programs` and `cluster`."""

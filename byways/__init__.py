@@ -1,0 +1,30 @@
+"""Run unmodified JAX on an emulated TPU fleet."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from byways._api import now, record, sleep, span, start
+    from byways.cluster.errors import BywaysError
+
+__all__ = ["BywaysError", "now", "record", "sleep", "span", "start"]
+
+# In a checkout, actors/, cluster/, examples/ and programs/ lie beside this folder. Ray's copy of a
+# working directory shadows the installed package, so this copy has to find them by itself.
+_root = Path(__file__).resolve().parent.parent
+if (_root / "programs" / "graph.py").exists():
+    __path__.append(str(_root))
+
+
+def __getattr__(name: str) -> Any:
+    """Exports are lazy, so that importing an actor loads neither JAX nor the launcher."""
+    if name not in __all__:
+        raise AttributeError(f"module 'byways' has no attribute {name!r}")
+    from byways import _api
+    from byways.cluster import errors
+
+    return getattr(errors if name == "BywaysError" else _api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -134,7 +134,9 @@ def _check_key(setting: Setting) -> None:
 
 def _explain(error: ErrorDetails, chosen: Mapping[str, Setting]) -> str:
     path = ".".join(map(str, error["loc"])) + "."
-    culprits = [s for key, s in chosen.items() if path.startswith(f"{key}.") or key.startswith(path)]
+    culprits = [
+        s for key, s in chosen.items() if path.startswith(f"{key}.") or key.startswith(path)
+    ]
     reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     return f"{' and '.join(map(_quote, culprits))}: {reason.replace('tuple', 'list')}"
 

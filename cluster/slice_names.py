@@ -63,9 +63,7 @@ def default_topologies(chip: Chip) -> dict[int, Topology]:
     shapes = _listed_topologies(chip)
     if chip.torus_rank == 3:
         sides = itertools.combinations_with_replacement(range(4, chip.pod_chips // 16 + 1, 4), 2)
-        cubes = [
-            (x, y, z) for x, y in sides for z in range(y, chip.pod_chips // (x * y) + 1, 4)
-        ]
+        cubes = [(x, y, z) for x, y in sides for z in range(y, chip.pod_chips // (x * y) + 1, 4)]
         # Of the shapes with one chip count, the default is the nearest to a cube.
         shapes += tuple(sorted(cubes, key=lambda shape: (sum(shape), shape[2]), reverse=True))
     return dict(sorted({math.prod(shape) * chip.cores: shape for shape in shapes}.items()))

@@ -36,7 +36,9 @@ def dtype_name(spelling: str) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[np.generic]:
-    dtype: np.dtype[np.generic] = np.dtype(bool if name == TOKEN else getattr(ml_dtypes, name, name))
+    dtype: np.dtype[np.generic] = np.dtype(
+        bool if name == TOKEN else getattr(ml_dtypes, name, name)
+    )
     return dtype
 
 

@@ -158,7 +158,8 @@ class Drain:
     ticket: int
 
 
-Node = Load | Unload | Compute | Transfer | Upload | Free | Wait | Read | Sleep | Mark | Drain
+Ticketed = Wait | Read | Sleep | Drain  # the client awaits an answer to these
+Node = Load | Unload | Compute | Transfer | Upload | Free | Mark | Ticketed
 
 
 @dataclass(frozen=True, slots=True)

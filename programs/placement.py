@@ -126,7 +126,9 @@ class Placement:
         for move in moves:
             pieces = move_pieces(self._host_map.fleet, move)
             parts = defaultdict(list)
-            for source, target in zip(pieces.sources.tolist(), pieces.targets.tolist(), strict=True):
+            for source, target in zip(
+                pieces.sources.tolist(), pieces.targets.tolist(), strict=True
+            ):
                 parts[target].append(source)
             operand, tiling = move.source.operand, move.source.tiling
             refs = shard_refs(operand, len(move.source.devices))

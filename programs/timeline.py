@@ -148,7 +148,9 @@ class Timeline:
         controller, fleet = self._config.controller, self._fleet
         slices, devices = _spread(fleet, load.devices)
         hosts = Counter(host // fleet.shape.hosts for host in set(map(fleet.host_of, load.devices)))
-        schedule_us = (controller.schedule_us + controller.schedule_us_per_host * hosts[s] for s in slices)
+        schedule_us = (
+            controller.schedule_us + controller.schedule_us_per_host * hosts[s] for s in slices
+        )
         return _Gang(load, slices, devices, tuple(nanoseconds(us * 1e-6) for us in schedule_us))
 
     def _compute(self, node: graph.Compute) -> simpy.Event:
@@ -191,7 +193,9 @@ class Timeline:
     def _transfer(self, node: graph.Transfer) -> simpy.Event:
         sources = graph.value_ids(*(move.source.operand for move in node.moves))
         before = _pending(self._ready[value] for value in sources)
-        return self._env.process(self._run_transfer(node, self._sent_ns() + self._latency_ns, before))
+        return self._env.process(
+            self._run_transfer(node, self._sent_ns() + self._latency_ns, before)
+        )
 
     def _run_transfer(
         self, node: graph.Transfer, launch_ns: int, before: list[simpy.Event]
@@ -224,7 +228,9 @@ class Timeline:
         sending_ns = nanoseconds(node.sent_bytes / self._links.client_bytes_per_second)
         self._uplink_free_ns = start_ns + sending_ns
         pcie_ns = nanoseconds(node.shard_bytes / self._fleet.chip.pcie_bytes_per_second)
-        end_ns = start_ns + max(sending_ns, 0 if node.to_host_memory else pcie_ns) + self._latency_ns
+        end_ns = (
+            start_ns + max(sending_ns, 0 if node.to_host_memory else pcie_ns) + self._latency_ns
+        )
         return self._finish(
             Event(
                 "upload",
@@ -241,8 +247,10 @@ class Timeline:
         self._events.append(event)
         return event.end_ns
 
-    def _after(self, time_ns: int, events: list[simpy.Event]) -> Generator[simpy.Event, object, None]:
-        for event in events:
+    def _after(
+        self, time_ns: int, events: list[simpy.Event]
+    ) -> Generator[simpy.Event, object, None]:
+        for event in events:  # noqa: UP028  (SimPy sends values in, which a list cannot take)
             yield event
         if time_ns > self._env.now:
             yield self._env.timeout(time_ns - self._now_ns())

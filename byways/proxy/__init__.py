@@ -1,0 +1,1 @@
+"""A server for JAX's IFRT proxy protocol, which turns requests into program graphs."""

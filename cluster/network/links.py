@@ -158,7 +158,9 @@ class Links:
             hops += abs(distance)
             for hop in range(int(abs(distance).max(initial=0))):
                 moving = abs(distance) > hop
-                chips = first_chip[moving] + np.ravel_multi_index(tuple(here[moving].T), shape.sides)
+                chips = first_chip[moving] + np.ravel_multi_index(
+                    tuple(here[moving].T), shape.sides
+                )
                 ports = _Port.ICI + 2 * axis + (distance[moving] < 0)
                 uses.append((_link_ids(ports, chips), size[moving] / self.ici_bytes_per_second))
                 here[moving, axis] = (here[moving, axis] + np.sign(distance[moving])) % side

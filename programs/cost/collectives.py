@@ -78,7 +78,9 @@ def price_collective(kind: str, size_bytes: int, where: Footprint, links: Links)
     if kind == "all_to_all":
         # The middle of each line carries a quarter of all that the line's chips hold.
         chip_bytes = size_bytes * devices_per_chip
-        crossing = max((chip_bytes * line.chips / 4 / line.links for line in where.lines), default=0)
+        crossing = max(
+            (chip_bytes * line.chips / 4 / line.links for line in where.lines), default=0
+        )
         ici_seconds = max(crossing / link_bytes_per_second, die_seconds) + latency_seconds
         return Communication(ici_seconds, size_bytes * away, min(where.slices - 1, 1))
     passes = 2 if kind == "all_reduce" else 1

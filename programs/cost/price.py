@@ -194,7 +194,9 @@ def _narrowed(op: Op, sources: dict[Tensor, int]) -> dict[Tensor, int]:
     """A slice reads only its part of each source."""
     if op.kind not in ("slice", "dynamic_slice", "all_slice") or not op.inputs[0].elements:
         return sources
-    return {t: size * op.outputs[0].elements // op.inputs[0].elements for t, size in sources.items()}
+    return {
+        t: size * op.outputs[0].elements // op.inputs[0].elements for t, size in sources.items()
+    }
 
 
 def _matmul_flops(op: Op) -> int:

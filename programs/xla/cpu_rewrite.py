@@ -72,7 +72,9 @@ def _generic_lu(module: Any, op: Any) -> list[Any]:
     text = jax.jit(linalg._lu_python).trace(operand).lower(lowering_platforms=("tpu",)).as_text()
     name = mlir.merge_mlir_modules(module, "lu", ir.Module.parse(text))
     with ir.InsertionPoint(op):
-        call = func.CallOp(list(op.results.types), ir.FlatSymbolRefAttr.get(name), list(op.operands))
+        call = func.CallOp(
+            list(op.results.types), ir.FlatSymbolRefAttr.get(name), list(op.operands)
+        )
     return list(call.results)
 
 

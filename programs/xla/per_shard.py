@@ -82,7 +82,9 @@ def _shrink(module: Any, ops: list[Any], meshes: modules.Meshes) -> None:
             signature, types = op.attributes["function_type"].value, []
             for name, old in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
                 ports = modules.port_attributes(op, name, len(old))
-                types.append([local(t, p.get("sdy.sharding")) for t, p in zip(old, ports, strict=True)])
+                types.append(
+                    [local(t, p.get("sdy.sharding")) for t, p in zip(old, ports, strict=True)]
+                )
                 modules.set_port_attributes(op, name, [{} for _ in old])
             op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
             for argument, type_ in zip(op.regions[0].blocks[0].arguments, types[0], strict=True):

@@ -109,7 +109,9 @@ class _Reader:
             return self._inline_region(op, inputs, outputs, scope, ops)
         kind = name.partition(".")[2]
         if kind == "constant" and outputs[0].global_shape == () and "int" in outputs[0].dtype:
-            outputs = (replace(outputs[0], constant=int(attributes["value"].get_splat_value().value)),)
+            outputs = (
+                replace(outputs[0], constant=int(attributes["value"].get_splat_value().value)),
+            )
         blocks: tuple[Block, ...] = ()
         if kind in ("while", "case", "if"):
             carried = [replace(tensor) for tensor in outputs] if kind == "while" else []
@@ -172,7 +174,9 @@ class _Reader:
 
     def _named_axes(self, text: str, mesh: Any) -> tuple[Axis, ...]:
         """Shardy's lists of axes have no Python classes, so they are read from their text."""
-        axes = {str(ir.StringAttr.get(name))[1:-1]: a for name, a in self._meshes.axes(mesh).items()}
+        axes = {
+            str(ir.StringAttr.get(name))[1:-1]: a for name, a in self._meshes.axes(mesh).items()
+        }
         found = (
             modules.sub_axis(axes[name], int(pre_size), int(size)) if size else axes[name]
             for name, pre_size, size in _AXIS_REF.findall(text)

@@ -43,7 +43,9 @@ def op_sharding_of(tensor: Tensor, devices: int) -> bytes:
         return REPLICATED
     # Cut the device index at the edges of every axis; what no axis covers is replication.
     edges = {1, devices, *(e for a in tensor.axes for e in (a.stride, a.stride * a.size))}
-    digits = [Axis(low, high // low) for high, low in itertools.pairwise(sorted(edges, reverse=True))]
+    digits = [
+        Axis(low, high // low) for high, low in itertools.pairwise(sorted(edges, reverse=True))
+    ]
     used = [digits.index(axis) for axis in tensor.axes]
     replicas = devices // math.prod(tensor.grid)
     sharding = xla_client.HloSharding.iota_tile(

@@ -1,0 +1,76 @@
+"""Waits on other actors that end with an error naming the actor."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from byways.cluster.errors import BywaysError, FleetError
+
+Handle = Any  # of an actor
+Ref = Any  # to the result of a call
+
+
+def result(ref: Ref, who: str) -> Any:
+    """Waits with no deadline of its own: if `who` freezes, heartbeats end the whole fleet."""
+    try:
+        return ray.get(ref)
+    except RayTaskError as error:
+        if isinstance(error.cause, BywaysError):
+            raise error.cause from None
+        raise FleetError(f"{who} hit a bug in Byways; please report it:\n{error}") from None
+    except RayError as error:
+        raise FleetError(
+            f"the process of {who} was lost ({type(error).__name__}), and its arrays with it. "
+            "If the machine ran out of memory, lower ray.max_host_processes or use --shapes-only"
+        ) from None
+
+
+def results(refs: Mapping[str, Ref], timeout_wall_seconds: float, key: str) -> list[Any]:
+    """Waits for one call to each named actor. `key` is the setting that holds the timeout."""
+    names = {ref: who for who, ref in refs.items()}
+    waiting, missed_wall_seconds = list(names), 0
+    while waiting:
+        # Counting short waits, unlike reading a clock, forgives a machine that was suspended.
+        done, waiting = ray.wait(waiting, timeout=1)
+        missed_wall_seconds += not done
+        for ref in done:
+            result(ref, names[ref])
+        if missed_wall_seconds >= timeout_wall_seconds:
+            raise FleetError(
+                f"{names[waiting[0]]} did not answer for {missed_wall_seconds} s. "
+                f"If its machine is only slow, raise {key}"
+            )
+    return [result(ref, who) for who, ref in refs.items()]
+
+
+def heartbeats(actors: Mapping[str, Handle], timeout_wall_seconds: float) -> None:
+    refs = {who: actor.heartbeat.remote() for who, actor in actors.items()}
+    results(refs, timeout_wall_seconds, "ray.heartbeat_timeout_wall_seconds")
+
+
+class Unawaited:
+    """Calls that nobody waits for. Were one lost unnoticed, its receiver would wait for ever."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls: dict[Ref, str] = {}
+
+    def add(self, ref: Ref, who: str) -> None:
+        with self._lock:
+            self._calls[ref] = who
+
+    def check(self) -> None:
+        """Raises if any has failed."""
+        with self._lock:
+            refs = list(self._calls)
+        done = ray.wait(refs, num_returns=len(refs), timeout=0)[0] if refs else []
+        with self._lock:
+            finished = {ref: self._calls.pop(ref) for ref in done}
+        try:
+            ray.get(done)
+        except RayError:
+            for ref, who in finished.items():
+                result(ref, who)

@@ -1,0 +1,102 @@
+"""The host actor: holds shards, and compiles and runs programs on virtual CPU devices."""
+
+import pickle
+import queue
+import threading
+import traceback
+from collections.abc import Mapping
+from functools import cache
+from types import ModuleType
+
+import ray
+
+from byways.actors.calls import Handle, Unawaited
+from byways.cluster.errors import FleetError
+from byways.programs.instructions import HostReply, Parcel
+from byways.programs.shard_store import ShardStore
+
+
+@cache
+def _runtime() -> ModuleType:
+    """Loading JAX takes seconds and 150 MiB, and many hosts only ever hold shards."""
+    from byways.programs.xla import cpu_runtime
+
+    cpu_runtime.configure_process()
+    return cpu_runtime
+
+
+class Host:
+    """No call blocks another: one thread follows the instructions, and it alone waits."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._peers: list[tuple[str, Handle]] = []
+        self._batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[HostReply] = queue.SimpleQueue()
+        self._inbox: dict[int, Parcel] = {}
+        self._delivered = threading.Condition()
+        self._sends = Unawaited()
+        self._crash: str | None = None
+        self._store = ShardStore(self._send, self._receive, self._replies.put)
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def meet(self, peers: list[tuple[str, Handle]]) -> None:
+        self._peers = peers
+
+    def execute(self, pickled_instructions: bytes) -> None:
+        self._batches.put(pickled_instructions)
+
+    def deliver(self, parcels: Mapping[int, Parcel]) -> None:
+        with self._delivered:
+            self._inbox.update(parcels)
+            self._delivered.notify()
+
+    @ray.method(concurrency_group="compile")
+    def load_runtime(self) -> None:
+        _runtime()
+
+    @ray.method(concurrency_group="compile")
+    def compile(
+        self, program: int, code: bytes, options: bytes, devices: int
+    ) -> tuple[list[bytes], list[bytes]]:
+        """Returns the shardings of the program's arguments and results."""
+        self._store.programs[program] = compiled = _runtime().CpuProgram(code, options, devices)
+        shardings: tuple[list[bytes], list[bytes]] = compiled.port_shardings()
+        return shardings
+
+    @ray.method(concurrency_group="collect")
+    def collect(self) -> list[HostReply]:
+        """The replies for the proxy. Waits a while for the first."""
+        try:
+            replies = [self._replies.get(timeout=5)]
+        except queue.Empty:
+            return []
+        return replies + [self._replies.get() for _ in range(self._replies.qsize())]
+
+    @ray.method(concurrency_group="heartbeat")
+    def heartbeat(self) -> None:
+        if self._crash:
+            raise FleetError(f"{self._name} hit a bug in Byways; please report it:\n{self._crash}")
+        self._sends.check()
+
+    def _work(self) -> None:
+        try:
+            while True:
+                for instruction in pickle.loads(self._batches.get()):
+                    self._store.execute(instruction)
+        except Exception:
+            self._crash = traceback.format_exc()
+
+    def _send(self, host: int, key: int, parcel: Parcel) -> None:
+        name, peer = self._peers[host]
+        self._sends.add(peer.deliver.remote({key: parcel}), name)
+
+    def _receive(self, key: int) -> Parcel:
+        with self._delivered:
+            self._delivered.wait_for(lambda: key in self._inbox)
+            return self._inbox.pop(key)
+
+
+HostActor: Handle = ray.remote(
+    num_cpus=0, concurrency_groups={"compile": 1, "collect": 1, "heartbeat": 1}
+)(Host)

@@ -1,0 +1,192 @@
+"""Requests that compile, describe and run programs. Each method is named after its request."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from byways.cluster.errors import UnsupportedError
+from byways.programs import graph
+from byways.programs.xla import modules
+from byways.proxy import wire
+from byways.proxy.array_requests import transfer
+from byways.proxy.arrays import Array, Spec
+from byways.proxy.compiler import Executable, assigned_devices, compile_program
+from byways.proxy.context import Client, Pending
+from byways.proxy.dispatcher import Outcome
+from byways.proxy.errors import RequestError
+from byways.proxy.plugins import Reshard, read_plugin
+from byways.proxy.protocol import Message, parse
+
+_CALLBACKS = (
+    "host callbacks (jax.debug.print, jax.debug.callback, pure_callback, io_callback) cannot run, "
+    "because open-source JAX's proxy client lacks them; return the value from the jitted function "
+    "and use it outside"
+)
+# JAX runs a colocated function in the client when its compile fails with the first words here.
+_COLOCATED = "PjRtCompiler requires an HloProgram: colocated Python runs in the client"
+
+
+class ProgramRequests:
+    def __init__(self, client: Client) -> None:
+        self._client, self._service = client, client.service
+        self._programs: dict[int, Executable | Reshard] = {}
+        self._statuses: dict[int, Future[Outcome]] = {}
+
+    def compile(self, request: Message, response: Message) -> None:
+        kind, code = request.program.type_name.rpartition("::")[2], request.program.data
+        if request.host_callbacks:
+            raise UnsupportedError(_CALLBACKS)
+        if kind == "CustomCallProgram":
+            raise UnsupportedError(_COLOCATED)
+        program: Executable | Reshard
+        if kind == "PluginProgram":
+            program = read_plugin(code)
+            response.name, devices = "reshard", program.devices[0]
+        elif kind == "XlaProgram":
+            options = parse("ifrt.XlaCompileOptionsProto", request.compile_options.data)
+            program = compile_program(self._service, code, options.compile_options)
+            response.name, devices = program.load.name, assigned_devices(options.compile_options)
+            self._client.dispatcher.add(program.load)
+            self._service.recorder.note_price(program.load.name, program.price)
+        else:
+            raise UnsupportedError(f"programs of type {kind} are not supported; use jax.jit")
+        response.loaded_executable_handle = handle = self._client.new_handle()
+        self._programs[handle] = program
+        response.num_devices = len(devices)
+        response.device_ids.extend(devices)
+        response.addressable_device_ids.extend(devices)
+        response.fingerprint_value = hashlib.sha256(code).hexdigest().encode()
+        if hasattr(response, "ready_future_handle"):
+            response.ready_future_handle = self._client.new_handle()
+
+    def check_future(self, request: Message, response: Message) -> Pending:
+        """Compiles and deletions are complete by the time that they are answered."""
+        return self._statuses.pop(request.future_handle, None)
+
+    def loaded_executable_metadata(self, request: Message, response: Message) -> None:
+        program = self._program(request)
+        no_stats = "Byways does not model a program's memory"
+        RequestError("UNIMPLEMENTED", no_stats).fill(response.compiled_memory_stats_error)
+        response.donated_input_indices.SetInParent()
+        kinds = response.output_memory_kinds.memory_kind_lists.add().memory_kinds
+        if isinstance(program, Reshard):
+            kinds.extend(program.memory_kinds)
+            for error in (response.parameter_layouts_error, response.output_layouts_error):
+                RequestError("UNIMPLEMENTED", "a plugin program has no layouts").fill(error)
+            return
+        kinds.extend(port.memory_kind for port in program.results)
+        donated = (i for i, port in enumerate(program.arguments) if port.donated)
+        response.donated_input_indices.donated_input_indices.extend(donated)
+        for ports, layouts in (
+            (program.arguments, response.parameter_layouts_list),
+            (program.results, response.output_layouts_list),
+        ):
+            layouts.SetInParent()
+            for port in ports:
+                order = port.minor_to_major
+                layouts.layouts.add(minor_to_major=order, tail_padding_alignment_in_elements=1)
+        if len(program.load.devices) > 1:
+            for serialized, message in (
+                (program.argument_shardings, response.parameter_shardings),
+                (program.result_shardings, response.output_shardings),
+            ):
+                message.SetInParent()
+                for sharding in serialized:
+                    message.shardings.add().ParseFromString(sharding)
+
+    def loaded_executable_execute(self, request: Message, response: Message) -> None:
+        program, client = self._program(request), self._client
+        arguments = [client.arrays[handle] for handle in request.args_handles]
+        specs: Sequence[Spec]
+        if isinstance(program, Reshard):
+            specs = program.result_specs(arguments)
+            handles = client.result_handles(request.result_array_handle, len(specs))
+            transfer(client, arguments, dict(zip(handles, specs, strict=True)), reshard=True)
+            donated = set(range(len(arguments) * program.donate))
+        else:
+            specs = program.result_specs
+            handles = client.result_handles(request.result_array_handle, len(specs))
+            self._compute(program, arguments, handles)
+            donated = {i for i, port in enumerate(program.arguments) if port.donated}
+        donated -= set(request.execute_options.non_donatable_input_indices)
+        client.arrays.delete(request.args_handles[i] for i in sorted(donated))
+        if not request.result_array_handle:  # a first run, from which the client learns the specs
+            for handle, spec, sharding in zip(
+                handles, specs, program.result_shardings, strict=True
+            ):
+                wire.write_spec(response.outputs.add(array_handle=handle), spec, sharding)
+        if request.execute_options.fill_status:
+            [response.status_handle] = client.result_handles([request.result_status_handle], 1)
+            # The client fetches a status whether or not it waits. Only plugins' callers do wait.
+            results = [client.arrays[handle] for handle in handles]
+            status = client.wait(results, timed=isinstance(program, Reshard))
+            self._statuses[response.status_handle] = status
+
+    def loaded_executable_fetch_execute_result(
+        self, request: Message, response: Message
+    ) -> Pending:
+        return self._statuses.pop(request.result_status_handle, None)
+
+    def loaded_executable_cost_analysis(self, request: Message, response: Message) -> None:
+        price = self._xla_program(request).price
+        figures = {
+            "flops": price.gang.flops,
+            "bytes accessed": price.hbm_bytes,
+            "optimal_seconds": price.seconds,
+            "ici_seconds": price.gang.ici_seconds,
+            "dcn_seconds": price.dcn_seconds,
+        }
+        wire.write_attributes(response.attributes, {k: float(v) for k, v in figures.items()})
+
+    def loaded_executable_human_readable_program_text(
+        self, request: Message, response: Message
+    ) -> None:
+        code = self._xla_program(request).code
+        response.human_readable_program_text = modules.partitioned_text(code)
+
+    def loaded_executable_delete(self, request: Message, response: Message) -> None:
+        self._unload(request.loaded_executable_handle)
+        response.future_handle = self._client.new_handle()
+
+    def loaded_executable_is_deleted(self, request: Message, response: Message) -> None:
+        response.is_deleted = request.loaded_executable_handle not in self._programs
+
+    def loaded_executable_destruct(self, request: Message, response: Message) -> None:
+        self._unload(request.loaded_executable_handle)
+
+    def get_default_device_assignment(self, request: Message, response: Message) -> None:
+        replicas, partitions = request.num_replicas, request.num_partitions
+        assignment = response.device_assignment
+        assignment.replica_count, assignment.computation_count = replicas, partitions
+        for partition in range(partitions):
+            devices = range(partition, replicas * partitions, partitions)
+            assignment.computation_devices.add(replica_device_ids=devices)
+
+    def close(self) -> None:
+        for handle in list(self._programs):
+            self._unload(handle)
+
+    def _compute(self, program: Executable, arguments: list[Array], handles: list[int]) -> None:
+        client = self._client
+        real = program.real and client.arrays.is_real(*arguments)
+        outputs = tuple(client.dispatcher.new_id() for _ in handles)
+        inputs = tuple(array.operand for array in arguments)
+        client.dispatcher.add(graph.Compute(program.load.program, inputs, outputs, real))
+        for handle, spec, value in zip(handles, program.result_specs, outputs, strict=True):
+            client.arrays.create(handle, spec, value, real)
+        if not real:
+            self._service.recorder.count_skipped_run()
+
+    def _unload(self, handle: int) -> None:
+        if isinstance(program := self._programs.pop(handle, None), Executable):
+            self._client.dispatcher.add(graph.Unload(program.load.program))
+
+    def _program(self, request: Message) -> Executable | Reshard:
+        if request.loaded_executable_handle not in self._programs:
+            raise RequestError("FAILED_PRECONDITION", "The executable has been deleted.")
+        return self._programs[request.loaded_executable_handle]
+
+    def _xla_program(self, request: Message) -> Executable:
+        if isinstance(program := self._program(request), Reshard):
+            raise UnsupportedError("a plugin program has no text or cost; see the run's trace")
+        return program

@@ -1,0 +1,109 @@
+"""Converts between the protocol's messages and Byways' own descriptions."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byways.cluster.errors import UnsupportedError
+from byways.cluster.topology import Devices
+from byways.programs.dtypes import TOKEN, dtype_name, numpy_dtype
+from byways.programs.tiling import Shape, Tiling
+from byways.programs.xla import shardings
+from byways.proxy.arrays import Spec
+from byways.proxy.protocol import Message, message_type, parse
+
+_PREFIX = "xla::ifrt::"
+
+
+@cache
+def _dtype_kinds() -> dict[str, int]:
+    kinds = message_type("ifrt.DTypeProto").Kind.items()
+    return {dtype_name(name.removeprefix("KIND_")): number for name, number in kinds}
+
+
+@cache
+def _dtype_of_kind(kind: int) -> str:
+    name = next(name for name, number in _dtype_kinds().items() if number == kind)
+    if name in ("string", "opaque"):
+        raise UnsupportedError(f"TPU devices hold no {name} arrays; put them on jax.devices('cpu')")
+    return name
+
+
+def read_dtype(dtype: Message) -> str:
+    return _dtype_of_kind(dtype.kind)
+
+
+def read_spec(message: Message) -> Spec:
+    """Reads any message that has a `dtype`, a `shape` and a `sharding`."""
+    sharding = message.sharding.serialized_sharding
+    dims = tuple(message.shape.dims)
+    return _spec(read_dtype(message.dtype), dims, sharding.type_name, sharding.data)
+
+
+@lru_cache(maxsize=4096)
+def _spec(dtype: str, shape: Shape, type_name: str, data: bytes) -> Spec:
+    kind = type_name.removeprefix(_PREFIX)
+    if kind not in ("SingleDeviceSharding", "HloSharding", "ConcreteEvenSharding"):
+        raise UnsupportedError(f"{kind} is not supported; use jax.sharding.NamedSharding")
+    sharding = parse(f"ifrt.{kind}Proto", data)
+    single = kind == "SingleDeviceSharding"
+    devices = (sharding.device_id,) if single else tuple(sharding.devices.device_ids)
+    tiling = Tiling.replicated(shape, len(devices))
+    if kind == "HloSharding":
+        op_sharding = sharding.xla_op_sharding.SerializeToString()
+        tiling = shardings.tiling_of(op_sharding, shape, len(devices))
+    elif not single and tuple(sharding.shard_shape.dims) != shape:
+        raise UnsupportedError(f"{kind} hides where shards lie; use jax.sharding.NamedSharding")
+    return Spec(dtype, tiling, devices, sharding.memory_kind or "device")
+
+
+def write_spec(message: Message, spec: Spec, op_sharding: bytes) -> None:
+    message.dtype.kind = _dtype_kinds()[spec.dtype]
+    message.shape.SetInParent()
+    message.shape.dims.extend(spec.tiling.shape)
+    serialized = message.sharding.serialized_sharding
+    serialized.type_name, serialized.data = _sharding(spec.devices, spec.memory_kind, op_sharding)
+
+
+@lru_cache(maxsize=1024)
+def _sharding(devices: Devices, memory_kind: str, op_sharding: bytes) -> tuple[str, bytes]:
+    kind = "SingleDeviceSharding" if len(devices) == 1 else "HloSharding"
+    sharding = message_type(f"ifrt.{kind}Proto")(memory_kind=memory_kind)
+    if len(devices) == 1:
+        sharding.device_id = devices[0]
+    else:
+        sharding.devices.device_ids.extend(devices)
+        sharding.xla_op_sharding.ParseFromString(op_sharding)
+    return _PREFIX + kind, sharding.SerializeToString()
+
+
+def write_attributes(message: Message, values: Mapping[str, float | list[int]]) -> None:
+    for name, value in values.items():
+        if isinstance(value, list):
+            message.attributes[name].int64_list_value.elements.extend(value)
+        elif isinstance(value, int):
+            message.attributes[name].int64_value = value
+        else:
+            message.attributes[name].float_value = value
+
+
+def read_strides(message: Message) -> Sequence[int] | None:
+    return tuple(message.byte_strides.strides) if message.HasField("byte_strides") else None
+
+
+def array_from_bytes(message: Message, data: bytes | bytearray) -> NDArray[Any]:
+    """`message` gives the dtype, shape and strides, since arrays are sent as they lie in memory."""
+    dtype, shape = read_dtype(message.dtype), tuple(message.shape.dims)
+    if dtype == TOKEN or not math.prod(shape):
+        return np.zeros(shape, numpy_dtype(dtype))
+    return np.ndarray(shape, numpy_dtype(dtype), data, strides=read_strides(message))
+
+
+def array_to_bytes(array: NDArray[Any], strides: Sequence[int] | None) -> memoryview:
+    if strides:
+        array = array.transpose(sorted(range(array.ndim), key=lambda axis: -strides[axis]))
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
