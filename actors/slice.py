@@ -34,7 +34,10 @@ class Slice:
         for bundle, process in enumerate(processes):
             name = f"host {bundle} of slice {self._index}"
             strategy = PlacementGroupSchedulingStrategy(group, bundle)
-            self._hosts[process] = name, HostActor.options(scheduling_strategy=strategy).remote(name)
+            self._hosts[process] = (
+                name,
+                HostActor.options(scheduling_strategy=strategy).remote(name),
+            )
         return list(self._hosts.values())
 
     def launch(self, pickled_instructions: Mapping[int, bytes]) -> None:

@@ -207,6 +207,8 @@ def _remapped(plan: Message, inputs: list[Array], specs: list[Spec]) -> list[lis
         for part in output.input_devices:
             array, wanted = inputs[part.in_array], set(part.device_list.device_ids)
             found[output.out_array] |= {
-                device: array.ref(i) for i, device in enumerate(array.spec.devices) if device in wanted
+                device: array.ref(i)
+                for i, device in enumerate(array.spec.devices)
+                if device in wanted
             }
     return [[refs[d] for d in spec.devices] for refs, spec in zip(found, specs, strict=True)]

@@ -119,7 +119,10 @@ def _cpu_options(options: Message, per_shard: bool) -> bytes:
         build.ClearField("allow_spmd_sharding_propagation_to_output")
     assignment = build.device_assignment
     assignment.Clear()
-    assignment.replica_count, assignment.computation_count = build.num_replicas, build.num_partitions
+    assignment.replica_count, assignment.computation_count = (
+        build.num_replicas,
+        build.num_partitions,
+    )
     for partition in range(build.num_partitions):
         devices = range(partition, build.num_replicas * build.num_partitions, build.num_partitions)
         assignment.computation_devices.add(replica_device_ids=devices)

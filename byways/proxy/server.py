@@ -36,10 +36,6 @@ class ProxyServer:
         self.target = f"grpc://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
-    @property
-    def was_used(self) -> bool:
-        return bool(self._readers)
-
     def stop(self, timeout_wall_seconds: float) -> None:
         """Applies what clients that have left had sent, and drops any that remain."""
         for reader in self._readers:

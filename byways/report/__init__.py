@@ -1,0 +1,1 @@
+"""Turns the timeline's events into a run's results."""

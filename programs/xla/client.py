@@ -17,7 +17,16 @@ def array_class() -> Any:
     return xla_client.ArrayImpl
 
 
-def backends_are_initialized() -> bool:
+def register_backend(name: str, factory: Any) -> None:
+    """Registers a backend that nothing can register over."""
     from jax._src import xla_bridge
+    from jax.extend import backend
 
-    return bool(xla_bridge.backends_are_initialized())
+    xla_bridge.register_backend_factory(name, factory)
+    register = backend.register_backend_factory
+
+    def register_others(other: str, *args: Any, **kwargs: Any) -> None:
+        if other != name:
+            register(other, *args, **kwargs)
+
+    backend.register_backend_factory = register_others  # type: ignore[assignment]

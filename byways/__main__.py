@@ -1,0 +1,3 @@
+from byways._cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""The public functions."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import SupportsFloat
+
+from byways._client import connection
+from byways.cluster.errors import BywaysError
+
+_span_keys = itertools.count()
+
+
+def start(
+    tpu: str | None = None,
+    slices: int | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    shapes_only: bool = False,
+) -> None:
+    """Starts a fleet for this process, for notebooks and pytest. `jax.devices()` is then the fleet.
+
+    The fleet lasts until the process ends, or until `start` is called with other arguments.
+    Under `byways run` there is a fleet already, and this only checks that it is the one asked for.
+
+    Args:
+        tpu: The slice type, such as "v5e-16". The default is the configuration's.
+        slices: How many slices. The default is the configuration's.
+        config: A configuration file. The default is ./ray_config.yaml, if there is one.
+        out: A folder for the results, which are complete when the fleet ends.
+        shapes_only: Time large computations without computing them.
+    """
+    from byways._launcher import background
+
+    background.start(background.Request(tpu, slices, config, out, shapes_only))
+
+
+def now() -> float:
+    """Simulated seconds since the fleet started. Does not wait for work that was dispatched."""
+    return _fleet("now").sleep(0) / 1e9
+
+
+def sleep(seconds: float) -> None:
+    """Lets simulated time pass while dispatched work goes on. Takes no wall time."""
+    if not 0 <= seconds < 1e9:
+        raise ValueError(f"byways.sleep got {seconds!r}; valid are 0 to 1e9 seconds")
+    _fleet("sleep").sleep(round(float(seconds) * 1e9))
+
+
+@contextlib.contextmanager
+def span(name: str, **labels: object) -> Iterator[None]:
+    """Names a stretch of the script's simulated time. With no fleet, it does nothing.
+
+    JAX dispatches without waiting, so wait for a result inside the span to include its work.
+    """
+    _check_name("span", name)
+    if (link := connection.current()) is None:
+        yield
+        return
+    key, text = next(_span_keys), json.dumps(labels, default=str) if labels else None
+    link.call(kind="begin", name=name, key=key, labels=text)
+    try:
+        yield
+    finally:
+        link.call(kind="end", name=name, key=key)
+
+
+def record(name: str, value: SupportsFloat) -> None:
+    """Adds a number to a metric, waiting for it if it is an array. With no fleet, does nothing."""
+    _check_name("record", name)
+    if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+        got = f"shape {value.shape}" if hasattr(value, "shape") else repr(value)
+        raise TypeError(f"byways.record({name!r}, ...) takes one number, and got {got}")
+    number = float(value.item() if hasattr(value, "item") else value)
+    if link := connection.current():
+        link.call(kind="metric", name=name, value=number)
+
+
+def _check_name(function: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"byways.{function} takes a string as its name, and got {name!r}")
+
+
+def _fleet(function: str) -> connection.Connection:
+    if (link := connection.current()) is None:
+        raise BywaysError(
+            f"byways.{function} needs a fleet, and this process has none; "
+            "run the script with `byways run`, or call byways.start() first"
+        )
+    return link

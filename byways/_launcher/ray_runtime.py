@@ -1,0 +1,117 @@
+"""Connects to the user's Ray cluster, or starts a private one that stays on loopback."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from byways.cluster.config import Config
+from byways.cluster.errors import FleetError
+
+_CONNECT_TIMEOUT_WALL_SECONDS = 10
+_EXIT_TIMEOUT_WALL_SECONDS = 5
+
+
+def cluster_address(config: Config) -> str | None:
+    """None means a private Ray."""
+    address = config.ray.address or os.environ.get("RAY_ADDRESS") or "local"
+    return None if address == "local" else address
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Prepares `home`, and returns the variables under which a Ray head stays on loopback."""
+    # Without this file, a head asks three cloud metadata servers which cloud it is on.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_TMPDIR": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds a node to loopback
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "TPU_SKIP_MDS_QUERY": "true",
+    }
+
+
+@contextlib.contextmanager
+def connected_ray(config: Config) -> Iterator[None]:
+    """Changes this process's environment, and must come before anything imports Ray."""
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or `uv run` makes Ray build a new venv
+    with contextlib.ExitStack() as stack:
+        options: dict[str, Any]
+        if address := cluster_address(config):
+            _check_reachable(address)
+            options = {"address": address}
+        else:
+            # Ray's socket paths must be short, and macOS's own temporary folder is not.
+            scratch = tempfile.TemporaryDirectory(
+                None, "byways-", "/tmp", ignore_cleanup_errors=True
+            )
+            os.environ.update(private_environment(Path(stack.enter_context(scratch))))
+            os.environ.pop("RAY_ADDRESS", None)
+            options = {
+                "address": "local",
+                "include_dashboard": False,
+                "num_cpus": 1,  # Ray starts an idle worker for each; the actors reserve next to none
+                "num_gpus": 0,
+            }
+        import ray
+
+        stack.callback(_shut_down)
+        try:
+            ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+        except Exception as error:
+            raise FleetError(
+                f"Ray could not {f'connect to {address}' if address else 'start'}: {error}"
+            ) from None
+        yield
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself retries a dead address for many minutes."""
+    mend = "set ray.address to the head's HOST:PORT, or to local for a private Ray"
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not port.isdigit():
+        raise FleetError(f"RAY_ADDRESS is {address}, which a driver cannot join; {mend}")
+    try:
+        socket.create_connection(
+            (host.strip("[]"), int(port)), _CONNECT_TIMEOUT_WALL_SECONDS
+        ).close()
+    except (OSError, OverflowError) as error:
+        raise FleetError(
+            f"no Ray head answers at {address} ({error}); start one, or {mend}"
+        ) from None
+
+
+def _shut_down() -> None:
+    """Ray does not wait for its workers and agents, and some would linger for a minute."""
+    import ray
+
+    started = psutil.Process().children(recursive=True)
+    ray.shutdown()
+    end_processes(started)
+
+
+def end_processes(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs([p for p in processes if _is_running(p)], _EXIT_TIMEOUT_WALL_SECONDS)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

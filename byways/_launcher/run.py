@@ -1,0 +1,137 @@
+"""`byways run`: a fleet for the length of one script."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from types import FrameType
+
+import psutil
+import structlog
+from rich.console import Console
+
+from byways._client.script import Launch
+from byways._launcher import terminal
+from byways._launcher.ray_runtime import end_processes
+from byways._launcher.service import FleetOptions, RunningFleet, running_fleet
+from byways.report.text import describe_run
+
+_BOOTSTRAP = "__import__('byways._client.script', fromlist=['main']).main()"
+_POLL_WALL_SECONDS = 0.2
+_FORWARD_AFTER_WALL_SECONDS = 1  # a terminal's Ctrl-C has reached the script by itself
+_KILL_AFTER_WALL_SECONDS = 10
+_DRAIN_WALL_SECONDS = 600
+_HURRIED_DRAIN_WALL_SECONDS = 5
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Script:
+    program: str
+    is_module: bool
+    arguments: tuple[str, ...]
+    wall_clock: bool
+
+
+class _Signals:
+    """Aborts the start. After that it only counts, so that results are written and Ray ends."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.abort = True
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self.receive)
+
+    def receive(self, number: int, _: FrameType | None) -> None:
+        self.received.append(number)
+        if self.abort:
+            self.abort = False
+            raise KeyboardInterrupt
+
+
+def run(script: Script, options: FleetOptions) -> int:
+    """Returns the script's exit status."""
+    environment = {**os.environ, "BYWAYS_SEED": str(options.config.seed)}  # before Ray changes it
+    terminal.configure_logs(options.out)
+    signals = _Signals()
+    try:
+        with running_fleet(options) as fleet:
+            signals.abort = False
+            signal.signal(signal.SIGTERM, signals.receive)  # Ray has replaced it
+            status = _run_script(script, fleet, environment, signals)
+            hurried = bool(signals.received)
+            summary = fleet.finish(
+                status, _HURRIED_DRAIN_WALL_SECONDS if hurried else _DRAIN_WALL_SECONDS
+            )
+    except KeyboardInterrupt:
+        return 128 + (signals.received or [signal.SIGINT])[0]
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    for part in describe_run(summary):
+        console.print(part)
+    if status == 0 and not summary["computations"] and not summary["transfers"]:
+        _log.warning("The script ran nothing on the fleet. If it sets JAX_PLATFORMS, remove that")
+    if summary["fleet_error"]:
+        _log.error(summary["fleet_error"])
+    _log.info(f"Results are in {options.out}")
+    return status or int(bool(summary["fleet_error"]))
+
+
+def _run_script(
+    script: Script, fleet: RunningFleet, environment: Mapping[str, str], signals: _Signals
+) -> int:
+    chosen, (lifeline, held_end) = fleet.service.config.fleet, os.pipe()
+    launch = Launch(
+        fleet.server.target,
+        chosen.tpu,
+        chosen.slices,
+        script.program,
+        script.is_module,
+        script.wall_clock,
+        lifeline,
+    )
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        _BOOTSTRAP,
+        json.dumps(asdict(launch)),
+        *script.arguments,
+    ]
+    process = subprocess.Popen(command, env=environment, pass_fds=[lifeline])
+    try:
+        _watch(process, fleet, signals)
+    finally:
+        os.close(lifeline)
+        os.close(held_end)
+    if process.returncode < 0 and not signals.received:
+        _log.error(f"The script was ended by {signal.Signals(-process.returncode).name}")
+    if process.returncode == -signal.SIGKILL and signals.received:
+        return 128 + signals.received[0]
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _watch(process: subprocess.Popen[bytes], fleet: RunningFleet, signals: _Signals) -> None:
+    recorder, signalled_wall_seconds, forwarded = fleet.service.recorder, None, False
+    with terminal.progress() as show:
+        while process.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_WALL_SECONDS)
+            show(recorder.wall_seconds, recorder.clock_ns / 1e9, recorder.program_runs)
+            if not signals.received:
+                continue
+            signalled_wall_seconds = signalled_wall_seconds or time.monotonic()
+            waited_wall_seconds = time.monotonic() - signalled_wall_seconds
+            if len(signals.received) > 1 or waited_wall_seconds > _KILL_AFTER_WALL_SECONDS:
+                with contextlib.suppress(psutil.Error):
+                    end_processes(psutil.Process(process.pid).children(recursive=True))
+                process.kill()
+            elif waited_wall_seconds > _FORWARD_AFTER_WALL_SECONDS and not forwarded:
+                forwarded = True
+                process.send_signal(signals.received[0])

@@ -1,0 +1,81 @@
+"""Collects a run's events as they come, and writes its folder."""
+
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from byways.cluster.config import Config
+from byways.programs.cost.price import Price
+from byways.programs.graph import Receipt
+from byways.report.event_table import EventTable
+from byways.report.summary import SCHEMA, Totals
+from byways.report.trace import Trace
+
+
+class Recorder:
+    """Events go to disk as they come, so a long run holds only its totals in memory."""
+
+    def __init__(self, config: Config, shapes_only: bool, out: Path | None) -> None:
+        self._config, self._shapes_only, self._out = config, shapes_only, out
+        self._lock = threading.Lock()
+        self._started_wall_seconds = time.monotonic()
+        self._totals = Totals(config.hardware)
+        self._files: list[EventTable | Trace] = []
+        if out is not None:
+            (out / "summary.json").unlink(missing_ok=True)  # it would describe another run's events
+            self._files += [EventTable(out / "events.parquet")]
+            self._files += [Trace(out / "trace.json.gz", config.hardware)]
+        self._unpriced: set[str] = set()
+        self._assumed: set[str] = set()
+        self._skipped_runs = self._zero_reads = 0
+        self.clock_ns = self.program_runs = 0
+
+    @property
+    def wall_seconds(self) -> float:
+        return time.monotonic() - self._started_wall_seconds
+
+    def add(self, receipt: Receipt) -> None:
+        with self._lock:
+            self.clock_ns = receipt.clock_ns
+            for event in receipt.events:
+                self.program_runs += event.kind == "compute"
+                self._totals.add(event)
+                for file in self._files:
+                    file.add(event)
+
+    def note_price(self, program: str, price: Price) -> None:
+        with self._lock:
+            self._unpriced.update(f"{program}: {note}" for note in price.unpriced)
+            self._assumed.update(f"{program}: {note}" for note in price.assumed)
+
+    def count_skipped_run(self) -> None:
+        self._skipped_runs += 1
+
+    def count_zero_read(self) -> None:
+        self._zero_reads += 1
+
+    def finish(self, exit_status: int | None, fleet_error: str | None) -> dict[str, Any]:
+        """Completes the files, and returns the summary."""
+        with self._lock:
+            files, self._files = self._files, []
+            summary = {
+                "schema": SCHEMA,
+                "fleet": self._config.hardware.describe(),
+                "exit_status": exit_status,
+                "fleet_error": fleet_error,
+                "wall_seconds": self.wall_seconds,
+                **self._totals.summary(self.clock_ns),
+                "unpriced": sorted(self._unpriced),
+                "assumed": sorted(self._assumed),
+                "shapes_only": self._shapes_only,
+                "skipped_runs": self._skipped_runs,
+                "zero_reads": self._zero_reads,
+                "config": self._config.model_dump(mode="json"),
+            }
+        for file in files:
+            file.close()
+        if self._out is not None:
+            (self._out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+        return summary

@@ -1,0 +1,75 @@
+"""Running totals of the events, which become `summary.json`."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from byways.cluster.topology import Fleet
+from byways.programs.events import Event
+
+SCHEMA = 1
+
+
+@dataclass
+class _Total:
+    runs: int = 0
+    duration_ns: int = 0
+    ici_ns: int = 0
+    dcn_ns: int = 0
+    flops: float = 0
+    size_bytes: int = 0
+
+    def row(self, name: str) -> dict[str, Any]:
+        return {
+            "name": name,
+            "runs": self.runs,
+            "mean_seconds": self.duration_ns / self.runs / 1e9,
+            "total_seconds": self.duration_ns / 1e9,
+            "ici_seconds": self.ici_ns / 1e9,
+            "dcn_seconds": self.dcn_ns / 1e9,
+            "flops": self.flops,
+            "size_bytes": self.size_bytes,
+        }
+
+
+class Totals:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._totals: dict[str, dict[str, _Total]] = defaultdict(lambda: defaultdict(_Total))
+        self._busy_device_ns = [0] * fleet.slices
+        self._metrics: dict[str, list[float | None]] = defaultdict(list)
+
+    def add(self, event: Event) -> None:
+        duration_ns = event.end_ns - event.start_ns
+        if event.value is not None:  # JSON has no NaN or infinity
+            self._metrics[event.name].append(event.value if math.isfinite(event.value) else None)
+        total = self._totals[event.kind][event.name]
+        total.runs += 1
+        total.duration_ns += duration_ns
+        total.ici_ns += event.ici_ns
+        total.dcn_ns += event.dcn_ns
+        total.flops += event.flops
+        total.size_bytes += event.size_bytes
+        if event.kind == "compute":
+            for index, devices in zip(event.slices, event.devices, strict=True):
+                self._busy_device_ns[index] += duration_ns * devices
+
+    def summary(self, clock_ns: int) -> dict[str, Any]:
+        available_ns = max(clock_ns, 1) * self._fleet.shape.devices
+        return {
+            "simulated_seconds": clock_ns / 1e9,
+            "computations": self._rows("compute"),
+            "transfers": self._rows("transfer", "upload"),
+            "client": self._rows("wait", "read", "sleep"),
+            "spans": self._rows("span"),
+            "slices": [
+                {"index": index, "busy_fraction": busy_ns / available_ns}
+                for index, busy_ns in enumerate(self._busy_device_ns)
+            ],
+            "metrics": dict(self._metrics),
+        }
+
+    def _rows(self, *kinds: str) -> list[dict[str, Any]]:
+        rows = [total.row(name) for kind in kinds for name, total in self._totals[kind].items()]
+        return sorted(rows, key=lambda row: (-row["total_seconds"], row["name"]))
