@@ -1,0 +1,1 @@
+"""Stock JAX scripts. `byways demo` runs these very files."""

@@ -24,7 +24,7 @@ _POLLING_TICK_NS = 1_000_000
 _READS_BEFORE_POLLING = 1000
 
 
-def adapt_jax(link: connection.Connection) -> None:
+def adapt_jax(link: connection.Connection, import_now: bool = False) -> None:
     """Makes the fleet JAX's default backend, now or when the script imports JAX."""
     connection.set_current(link)
     os.environ.update(
@@ -34,7 +34,7 @@ def adapt_jax(link: connection.Connection) -> None:
         TPU_SKIP_MDS_QUERY="true",  # or an installed libtpu would ask a cloud metadata server
     )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or a clean exit prints a stack trace
-    if "jax" in sys.modules:
+    if import_now or "jax" in sys.modules:
         import jax.extend.backend
 
         jax.config.update("jax_platforms", _PLATFORMS)

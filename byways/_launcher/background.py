@@ -34,36 +34,23 @@ class Request:
     shapes_only: bool
 
 
-@dataclass(frozen=True)
-class _Started:
-    options: FleetOptions
-    process: subprocess.Popen[str]
-
-
-_started: _Started | None = None
-
-
 def start(request: Request) -> None:
-    global _started
     chosen = [("fleet.tpu", request.tpu), ("fleet.slices", request.slices)]
     file = None if request.config is None else Path(request.config)
     config = load_config(file, [Setting(key, value, _ORIGIN) for key, value in chosen])
-    if _started is None and (link := connection.current()):
+    if not _servers and (link := connection.current()):
         _check_same_fleet(request, link)
         return
     out = None if request.out is None else Path(request.out).absolute()
     options = FleetOptions(config, bool(request.shapes_only), out)
-    if _started and _started.options == options and _started.process.poll() is None:
+    if _servers and _servers[-1].options == options and _servers[-1].works():
         return
-    if _started:
-        _stop(_started.process)
+    if _servers:
+        _servers[-1].stop()
     if out is not None:
         prepare_folder(out, "out")
-    process, target = _spawn(options)
-    _started = _Started(options, process)
-    import jax  # noqa: F401  (so that it is adapted now, and not once for each fleet)
-
-    adaptations.adapt_jax(connection.Connection(target, config.fleet.tpu, config.fleet.slices))
+    _servers.append(_Server(options))
+    adaptations.adapt_jax(_servers[-1].link, import_now=True)
 
 
 def _check_same_fleet(request: Request, link: connection.Connection) -> None:
@@ -75,51 +62,85 @@ def _check_same_fleet(request: Request, link: connection.Connection) -> None:
         )
 
 
-def _spawn(options: FleetOptions) -> tuple[subprocess.Popen[str], str]:
-    """The server ends when its input closes, as it does however this process ends."""
-    answers, answer_end = os.pipe()
-    settings = options.config.model_dump_json(), options.shapes_only, str(options.out or "")
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps([*settings, answer_end])],
-        stdin=subprocess.PIPE,
-        text=True,
-        pass_fds=[answer_end],
-        start_new_session=True,  # interrupting a notebook's cell must not end its fleet
-    )
-    os.close(answer_end)
-    atexit.register(_stop, process)
-    timeout_wall_seconds = 3 * options.config.ray.start_timeout_wall_seconds  # Ray, slices, hosts
-    with open(answers) as file:
-        ready = select.select([file], [], [], timeout_wall_seconds)[0]
-        answer = json.loads((ready and file.readline()) or "{}")
-    if "target" not in answer:
-        _stop(process)
-        raise FleetError(answer.get("error", "the fleet did not start; see its output on stderr"))
-    return process, answer["target"]
+class _Server:
+    """It ends its fleet when it is sent a line, or when this process dies."""
 
-
-def _stop(process: subprocess.Popen[str]) -> None:
-    try:
-        process.communicate(
-            "\n" if process.stdin and not process.stdin.closed else None, _STOP_WALL_SECONDS
+    def __init__(self, options: FleetOptions) -> None:
+        self.options = options
+        answers, answer_end = os.pipe()
+        settings = options.config.model_dump_json(), options.shapes_only, str(options.out or "")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps([*settings, answer_end])],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            pass_fds=[answer_end],
+            start_new_session=True,  # interrupting a notebook's cell must not end its fleet
         )
-    except subprocess.TimeoutExpired:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        os.close(answer_end)
+        self._answers = open(answers)  # noqa: SIM115
+        chosen = options.config.fleet
+        try:
+            # The timeout applies in turn to Ray, to the slices and to their hosts.
+            answer = self._answer(3 * options.config.ray.start_timeout_wall_seconds)
+            if "target" not in answer:
+                raise FleetError(answer.get("error", "the fleet did not start; see stderr"))
+        except BaseException:
+            self._end()
+            raise
+        self.link = connection.Connection(answer["target"], chosen.tpu, chosen.slices)
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        """Returns once the results are written and Ray has ended."""
+        atexit.unregister(self.stop)
+        if self.link.pid == os.getpid() and not self._answers.closed:
+            self.works()  # every earlier request has arrived once this is answered
+            self._end()
+
+    def works(self) -> bool:
+        try:
+            return self.link.sleep(0) >= 0
+        except RuntimeError:
+            return False
+
+    def _end(self) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(b"\n")
+        if not self._answer(_STOP_WALL_SECONDS):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._answers.close()
+
+    def _answer(self, timeout_wall_seconds: float) -> dict[str, str]:
+        ready = select.select([self._answers], [], [], timeout_wall_seconds)[0]
+        answer: dict[str, str] = json.loads((ready and self._answers.readline()) or "{}")
+        return answer
+
+
+_servers: list[_Server] = []  # the last is the one in use
 
 
 def serve() -> None:
     config, shapes_only, out, answer_end = json.loads(sys.argv[1])
-    options = FleetOptions(
-        Config.model_validate_json(config), shapes_only, Path(out) if out else None
-    )
+    folder = Path(out) if out else None
+    options = FleetOptions(Config.model_validate_json(config), shapes_only, folder)
     os.set_inheritable(answer_end, False)
-    terminal.configure_logs(options.out)
-    with open(answer_end, "w", buffering=1) as answers:
-        try:
-            with running_fleet(options) as fleet:
-                print(json.dumps({"target": fleet.server.target}), file=answers)
-                sys.stdin.readline()
-                fleet.finish(None, _DRAIN_WALL_SECONDS)
-        except BywaysError as error:
-            print(json.dumps({"error": str(error)}), file=answers)
+    terminal.configure_logs(folder)
+
+    def answer(**fields: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(answer_end, json.dumps(fields).encode() + b"\n")
+
+    try:
+        with running_fleet(options) as fleet:
+            answer(target=fleet.server.target)
+            sys.stdin.readline()
+            fleet.finish(None, _DRAIN_WALL_SECONDS)
+    except BywaysError as error:
+        answer(error=str(error))
+        return
+    answer(state="ended")
+    # The client has yet to release its arrays, and would log an error for each if nobody answered.
+    fleet.server.wait_for_clients(None)
+    os._exit(0)

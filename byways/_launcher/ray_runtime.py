@@ -43,10 +43,13 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def connected_ray(config: Config) -> Iterator[None]:
+def connected_ray(config: Config, log: Path | None) -> Iterator[None]:
     """Changes this process's environment, and must come before anything imports Ray."""
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or `uv run` makes Ray build a new venv
     with contextlib.ExitStack() as stack:
+        # Ray prints notices to stdout, which belongs to the script.
+        notices = stack.enter_context(open(log or os.devnull, "w", buffering=1))
+        stack.enter_context(contextlib.redirect_stdout(notices))
         options: dict[str, Any]
         if address := cluster_address(config):
             _check_reachable(address)
@@ -61,7 +64,8 @@ def connected_ray(config: Config) -> Iterator[None]:
             options = {
                 "address": "local",
                 "include_dashboard": False,
-                "num_cpus": 1,  # Ray starts an idle worker for each; the actors reserve next to none
+                # Ray starts a worker for each CPU ahead of time, and starts that many at once.
+                "num_cpus": min(os.cpu_count() or 1, config.host_map.processes + 3),
                 "num_gpus": 0,
             }
         import ray

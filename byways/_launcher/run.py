@@ -66,6 +66,8 @@ def run(script: Script, options: FleetOptions) -> int:
             signals.abort = False
             signal.signal(signal.SIGTERM, signals.receive)  # Ray has replaced it
             status = _run_script(script, fleet, environment, signals)
+            fleet.server.wait_for_clients(_HURRIED_DRAIN_WALL_SECONDS)
+            fleet.server.stop()
             hurried = bool(signals.received)
             summary = fleet.finish(
                 status, _HURRIED_DRAIN_WALL_SECONDS if hurried else _DRAIN_WALL_SECONDS

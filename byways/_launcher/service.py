@@ -35,7 +35,6 @@ class RunningFleet:
     def finish(self, exit_status: int | None, timeout_wall_seconds: float) -> dict[str, Any]:
         """Plays out what was dispatched, writes the results and returns their summary."""
         dispatcher = self.service.dispatcher
-        self.server.stop(timeout_wall_seconds)
         try:
             dispatcher.ask(graph.Drain(dispatcher.new_id())).result(timeout_wall_seconds)
         except TimeoutError:
@@ -43,6 +42,7 @@ class RunningFleet:
         except FleetError:
             pass
         error = str(dispatcher.failure.result()) if dispatcher.failure.done() else None
+        dispatcher.fail(FleetError("the fleet that held this array or program has ended"))
         return self.service.recorder.finish(exit_status, error)
 
 
@@ -70,7 +70,7 @@ def running_fleet(options: FleetOptions) -> Iterator[RunningFleet]:
     recorder = Recorder(config, options.shapes_only, options.out)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(connected_ray(config))
+            stack.enter_context(connected_ray(config, options.out and options.out / "ray.log"))
             from byways.actors.fleet import RayFleet  # Ray reads its environment on import
             from byways.proxy.context import Service
             from byways.proxy.dispatcher import Dispatcher

@@ -21,6 +21,7 @@ _MENDS = {
 class Reshard:
     """The request names the shardings of its results. Their shapes come with the arguments."""
 
+    argument_devices: Devices
     devices: tuple[Devices, ...]
     result_shardings: list[bytes]
     memory_kinds: tuple[str, ...]
@@ -46,6 +47,7 @@ def read_plugin(data: bytes) -> Reshard:
         raise UnsupportedError(f"the Pathways plugin program {kind} is not supported; {mend}")
     targets = request["outSharding"]
     return Reshard(
+        tuple(request["inSharding"][0]["devices"]["device_ids"]),
         tuple(tuple(target["devices"]["device_ids"]) for target in targets),
         [base64.b64decode(target["xla_hlo_sharding"]) for target in targets],
         tuple(target.get("memory_kind") or "device" for target in targets),

@@ -41,7 +41,7 @@ class ProgramRequests:
         program: Executable | Reshard
         if kind == "PluginProgram":
             program = read_plugin(code)
-            response.name, devices = "reshard", program.devices[0]
+            response.name, devices = "reshard", program.argument_devices
         elif kind == "XlaProgram":
             options = parse("ifrt.XlaCompileOptionsProto", request.compile_options.data)
             program = compile_program(self._service, code, options.compile_options)

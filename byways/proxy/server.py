@@ -36,11 +36,13 @@ class ProxyServer:
         self.target = f"grpc://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
-    def stop(self, timeout_wall_seconds: float) -> None:
-        """Applies what clients that have left had sent, and drops any that remain."""
+    def wait_for_clients(self, timeout_wall_seconds: float | None) -> None:
+        """Waits until every client has left, and all that it sent has been applied."""
         for reader in self._readers:
             reader.join(timeout_wall_seconds)
-        self._server.stop(grace=None).wait(timeout_wall_seconds)
+
+    def stop(self) -> None:
+        self._server.stop(grace=None)
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         unary: Any = grpc.unary_unary_rpc_method_handler

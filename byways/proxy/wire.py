@@ -99,7 +99,7 @@ def array_from_bytes(message: Message, data: bytes | bytearray) -> NDArray[Any]:
     """`message` gives the dtype, shape and strides, since arrays are sent as they lie in memory."""
     dtype, shape = read_dtype(message.dtype), tuple(message.shape.dims)
     if dtype == TOKEN or not math.prod(shape):
-        return np.zeros(shape, numpy_dtype(dtype))
+        return np.zeros((0,) if dtype == TOKEN else shape, numpy_dtype(dtype))
     return np.ndarray(shape, numpy_dtype(dtype), data, strides=read_strides(message))
 
 

@@ -73,6 +73,8 @@ def _tests(block: Block, predicate: Tensor) -> list[Op | None]:
     op = _producer(block, _unconverted(block, predicate))
     if op is not None and op.kind == "and":
         return [test for operand in op.inputs for test in _tests(block, operand)]
+    if op is not None and op.attributes.get("direction") == "NE" and op.inputs[0].dtype == "bool":
+        return [*_tests(block, op.inputs[0]), None]  # how JAX makes a weak boolean strong: `!= 0`
     return [op]
 
 

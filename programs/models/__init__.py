@@ -1,0 +1,1 @@
+"""One transformer in plain JAX. It trains at small size, and is lowered abstractly at large."""

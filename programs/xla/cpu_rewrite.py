@@ -79,10 +79,10 @@ def _generic_lu(module: Any, op: Any) -> list[Any]:
 
 
 def _replace_token_ports(main: Any) -> None:
-    """Hosts run programs in order anyway, so a boolean can stand in for a token."""
+    """Hosts run programs in order anyway, so a token can be an empty array, as it is in JAX."""
     block = main.regions[0].blocks[0]
     terminator = block.operations[len(block.operations) - 1]
-    boolean = ir.RankedTensorType.get((), ir.IntegerType.get_signless(1))
+    boolean = ir.RankedTensorType.get((0,), ir.IntegerType.get_signless(1))
     for argument in block.arguments:
         if not isinstance(argument.type, ir.RankedTensorType):
             with ir.InsertionPoint.at_block_begin(block):

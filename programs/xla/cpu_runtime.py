@@ -31,7 +31,7 @@ class _Gang:
 
     client: Any
     devices: list[Any]
-    sharding: Any  # execution looks only at the shards, so any sharding on these devices will do
+    sharding: Any  # manual, since under a replicated one JAX would copy shard 0 to every device
 
 
 @cache
@@ -41,7 +41,8 @@ def _gang(size: int) -> _Gang:
     os.environ["PJRT_NPROC"] = str(max(2 * size, os.cpu_count() or 1))
     client = xla_client.make_cpu_client(num_devices=size)
     devices = client.devices()
-    return _Gang(client, devices, sharding_impls.GSPMDSharding.get_replicated(devices))
+    manual = sharding_impls.GSPMDSharding(devices, xla_client.HloSharding.manual())
+    return _Gang(client, devices, manual)
 
 
 class _DeviceShards(Mapping[int, NDArray[Any]]):
@@ -116,9 +117,11 @@ class CpuProgram:
 def _explain(error: Exception) -> str:
     if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
         return f"this machine has too little memory for real values ({error}); use --shapes-only"
-    if target := re.search(r"custom call to (\S+)|[Cc]ustom call target (\S+)", str(error)):
+    if target := re.search(
+        r"(?:custom call to|ustom call target|handler registered for) (\S+)", str(error)
+    ):
         return (
-            f"the custom call {target[1] or target[2]} has no CPU implementation on the hosts; "
+            f"the custom call {target[1]} has no CPU implementation on the hosts; "
             "replace it with JAX operations, or run with --shapes-only"
         )
     return f"XLA:CPU cannot run this program ({error}); --shapes-only times it without running it"

@@ -1,0 +1,102 @@
+"""Prefill and decode with a KV cache. The mesh must have no context axis."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from byways.programs.models import transformer
+from byways.programs.models.attention import causal_attention, dense_attention
+from byways.programs.models.matmul import quantize
+from byways.programs.models.model import BATCH, Model, Weights
+
+_CACHE_AXES = (None, BATCH, None, "tp")
+_INT8_WEIGHTS = ("q", "k", "v", "out", "gate", "up", "down")
+
+
+class Cache(NamedTuple):
+    """Each is [layers, batch, capacity, kv_heads, head_dim]."""
+
+    keys: Array
+    values: Array
+
+
+def cache_shapes(model: Model, batch: int, capacity: int) -> Any:
+    shape = (model.arch.layers, batch, capacity, model.kv_heads, model.arch.head_dim)
+    part: Any = jax.ShapeDtypeStruct(shape, model.dtype, sharding=model.sharding(*_CACHE_AXES))
+    return Cache(part, part)
+
+
+def to_int8(weights: Weights) -> Weights:
+    """Stores the layers' dense matrices in int8, with a scale for each output channel."""
+    layers = dict(weights["layers"])
+    for name in _INT8_WEIGHTS:
+        if name in layers and layers[name].ndim == 3:
+            layers[name], layers[f"{name}_scale"] = quantize(layers[name], "int8", axis=1)
+    return {**weights, "layers": layers}
+
+
+def prefill(model: Model, weights: Weights, prompts: Array, capacity: int) -> tuple[Array, Cache]:
+    """Returns the logits for the token after each prompt, and a cache of `capacity` positions."""
+
+    def attend(q: Array, k: Array, v: Array) -> tuple[Array, Any]:
+        room = ((0, 0), (0, capacity - k.shape[1]), (0, 0), (0, 0))
+        return causal_attention(model, q, k, v), (jnp.pad(k, room), jnp.pad(v, room))
+
+    positions = jnp.arange(prompts.shape[1])[None]
+    step = partial(transformer.layer, model, positions=positions, attend=attend)
+    x, cache = lax.scan(step, transformer.embed(model, weights, prompts), weights["layers"])
+    return _last_logits(model, weights, x), Cache(*(model.place(x, *_CACHE_AXES) for x in cache))
+
+
+def decode(
+    model: Model, weights: Weights, cache: Cache, tokens: Array, position: Array
+) -> tuple[Array, Cache]:
+    """Takes each sequence's token at `position`, and returns the logits for the next."""
+    visible = (jnp.arange(cache.keys.shape[2]) <= position)[None, None]
+
+    def step(carry: tuple[Array, Cache], scanned: Any) -> tuple[tuple[Array, Cache], None]:
+        index, layer = scanned
+
+        def attend(q: Array, *new: Array) -> tuple[Array, Cache]:
+            keys, values = (
+                lax.dynamic_update_slice(old, part[None], (index, 0, position, 0, 0))
+                for old, part in zip(carry[1], new, strict=True)
+            )
+            return dense_attention(q, keys[index], values[index], visible), Cache(keys, values)
+
+        return transformer.layer(model, carry[0], layer, position[None, None], attend), None
+
+    start = transformer.embed(model, weights, tokens[:, None]), cache
+    (x, cache), _ = lax.scan(step, start, (jnp.arange(model.arch.layers), weights["layers"]))
+    return _last_logits(model, weights, x), cache
+
+
+def sample(
+    model: Model, weights: Weights, key: Array, prompts: Array, length: int
+) -> tuple[Array, Array]:
+    """Draws `length` tokens after each prompt. Returns them and their log-likelihoods."""
+
+    def draw(logits: Array, position: Any) -> tuple[Array, Array]:
+        tokens = jax.random.categorical(jax.random.fold_in(key, position), logits)
+        picked = jax.nn.log_softmax(logits) * jax.nn.one_hot(tokens, logits.shape[1])
+        return tokens, picked.sum(axis=1)
+
+    def step(carry: tuple[Array, Cache], position: Array) -> Any:
+        logits, cache = decode(model, weights, carry[1], carry[0], position)
+        drawn = draw(logits, position + 1)
+        return (drawn[0], cache), drawn
+
+    start = prompts.shape[1]
+    logits, cache = prefill(model, weights, prompts, start + length)
+    first = draw(logits, start)
+    _, rest = lax.scan(step, (first[0], cache), jnp.arange(start, start + length - 1))
+    tokens, likelihoods = (jnp.vstack([a, b]).T for a, b in zip(first, rest, strict=True))
+    return model.place(tokens, BATCH), model.place(likelihoods, BATCH)
+
+
+def _last_logits(model: Model, weights: Weights, x: Array) -> Array:
+    matrix = transformer.unembedding(model, weights)
+    return transformer.logits(model, x[:, -1:], weights["final_norm"], matrix)[:, 0]

@@ -1,0 +1,128 @@
+"""A model on a mesh: its weights, and how they and its activations are sharded."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from byways.programs.models.architecture import Architecture, Recipe
+
+Axes = tuple[str, ...] | str | None  # of one dimension
+Weights = dict[str, Any]  # by name; "layers" holds the layers' own, stacked
+
+BATCH = ("dp", "fsdp", "expert")
+_SHARDS = ("fsdp", "expert", "context")  # a dense weight is cut over these until it is used
+_EXPERT_SHARDS = ("fsdp", "context")
+
+
+@dataclass(frozen=True)
+class _Weight:
+    shape: tuple[int, ...]
+    axes: tuple[Axes, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    """The mesh may have any of `architecture.AXES`. Those that it lacks count as size 1."""
+
+    arch: Architecture
+    recipe: Recipe
+    mesh: Mesh | AbstractMesh
+
+    @property
+    def dtype(self) -> Any:
+        """Of activations."""
+        return jnp.float32 if self.recipe.precision == "f32" else jnp.bfloat16
+
+    @property
+    def kv_heads(self) -> int:
+        """Heads are repeated until each tensor-parallel device has one."""
+        return max(self.arch.kv_heads, self.size("tp"))
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.mesh.shape.get(axis, 1) for axis in axes)
+
+    def spec(self, *dimensions: Axes) -> PartitionSpec:
+        named = [(axes,) if isinstance(axes, str) else axes or () for axes in dimensions]
+        return PartitionSpec(
+            *(tuple(a for a in axes if self.size(a) > 1) or None for axes in named)
+        )
+
+    def sharding(self, *dimensions: Axes) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(*dimensions))
+
+    def place(self, x: Array, *dimensions: Axes) -> Array:
+        placed: Array = jax.lax.with_sharding_constraint(x, self.sharding(*dimensions))
+        return placed
+
+    def weight_shapes(self) -> Weights:
+        dtype = jnp.float32 if self.recipe.weight_dtype == "f32" else jnp.bfloat16
+
+        def describe(weight: _Weight, *stack: int) -> jax.ShapeDtypeStruct:
+            sharding = self.sharding(*(None for _ in stack), *weight.axes)
+            return jax.ShapeDtypeStruct((*stack, *weight.shape), dtype, sharding=sharding)
+
+        layers = {n: describe(w, self.arch.layers) for n, w in self._layer_weights().items()}
+        return {"layers": layers, **{n: describe(w) for n, w in self._outer_weights().items()}}
+
+    def weight_shardings(self) -> Weights:
+        shardings: Weights = jax.tree.map(lambda weight: weight.sharding, self.weight_shapes())
+        return shardings
+
+    def init(self, key: Array) -> Weights:
+        """Call it under `jax.jit`, with `weight_shardings()` as the `out_shardings`."""
+        shapes, tree = jax.tree.flatten_with_path(self.weight_shapes())
+
+        def draw(key: Array, name: str, like: jax.ShapeDtypeStruct) -> Array:
+            if name.endswith("norm"):
+                return jnp.ones(like.shape, like.dtype)
+            fan_in = like.shape[-1 if name == "embedding" else -2]
+            return jax.random.normal(key, like.shape, like.dtype) / math.sqrt(fan_in)
+
+        keys = jax.random.split(key, len(shapes))
+        drawn = [draw(keys[i], path[-1].key, like) for i, (path, like) in enumerate(shapes)]
+        weights: Weights = jax.tree.unflatten(tree, drawn)
+        return weights
+
+    def gathered(self, name: str, weight: Array) -> Array:
+        """Undoes FSDP's cut, in the narrow type. The gradient is reduce-scattered likewise."""
+        axes = {**self._layer_weights(), **self._outer_weights()}[name].axes
+        narrow = weight if weight.dtype.itemsize == 1 else weight.astype(self.dtype)
+        whole = (None if part in (_SHARDS, _EXPERT_SHARDS) else part for part in axes)
+        return self.place(self.place(narrow, *axes), *whole)
+
+    def _outer_weights(self) -> dict[str, _Weight]:
+        d, vocab = self.arch.d_model, self.arch.vocab
+        weights = {
+            "embedding": _Weight((vocab, d), ("tp", _SHARDS)),
+            "final_norm": _Weight((d,), (None,)),
+        }
+        if not self.arch.tied_embeddings:
+            weights["unembedding"] = _Weight((d, vocab), (_SHARDS, "tp"))
+        return weights
+
+    def _layer_weights(self) -> dict[str, _Weight]:
+        arch, d = self.arch, self.arch.d_model
+        q, kv = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
+        weights = {
+            "attention_norm": _Weight((d,), (None,)),
+            "q": _Weight((d, q), (_SHARDS, "tp")),
+            "k": _Weight((d, kv), (_SHARDS, "tp")),
+            "v": _Weight((d, kv), (_SHARDS, "tp")),
+            "out": _Weight((q, d), ("tp", _SHARDS)),
+        }
+        if not arch.parallel_block:
+            weights["mlp_norm"] = _Weight((d,), (None,))
+        up, down = (
+            _Weight((d, arch.d_ff), (_SHARDS, "tp")),
+            _Weight((arch.d_ff, d), ("tp", _SHARDS)),
+        )
+        if arch.experts:
+            weights["router"] = _Weight((d, arch.experts), (_SHARDS, None))
+            up = _Weight((arch.experts, *up.shape), ("expert", _EXPERT_SHARDS, "tp"))
+            down = _Weight((arch.experts, *down.shape), ("expert", "tp", _EXPERT_SHARDS))
+        return weights | {"up": up, "down": down} | ({"gate": up} if arch.mlp_gated else {})

@@ -1,0 +1,14 @@
+import os
+
+import hypothesis
+
+# Set before JAX loads. The CPU devices give the reference values.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "48"
+os.environ["PJRT_NPROC"] = "96"
+os.environ["TPU_SKIP_MDS_QUERY"] = "true"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.pop("RAY_ADDRESS", None)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
+hypothesis.settings.load_profile("seeded")

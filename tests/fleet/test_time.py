@@ -1,0 +1,82 @@
+"""Simulated time, as a script sees it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import byways
+
+DCN_BYTES_PER_SECOND_PER_CHIP = 25e9 / 8
+
+
+@jax.jit
+def long_work(x):
+    """Priced at its bound of a million trips, but really over at once."""
+    state = jax.lax.while_loop(
+        lambda s: (s[0] < 1_000_000) & (s[1][0, 0] < 0), lambda s: (s[0] + 1, s[1] @ s[1]), (0, x)
+    )
+    return state[1]
+
+
+def elapsed(work):
+    start = byways.now()
+    jax.block_until_ready(work())
+    return byways.now() - start
+
+
+@pytest.fixture
+def inputs(slices):
+    ones = np.ones((256, 256), np.float32)
+    return jax.block_until_ready([jax.device_put(ones, NamedSharding(m, P())) for m in slices])
+
+
+def test_independent_slices_overlap_and_a_chain_does_not(inputs):
+    def chain():
+        x = inputs[0]
+        for like in inputs:
+            x = long_work(jax.device_put(x, like.sharding))
+        return x
+
+    one = elapsed(lambda: long_work(inputs[0]))
+    assert one > 0.1
+    assert elapsed(lambda: [long_work(x) for x in inputs]) == pytest.approx(one, rel=0.01)
+    assert elapsed(lambda: [long_work(inputs[0]) for _ in inputs]) == pytest.approx(
+        3 * one, rel=0.02
+    )
+    assert elapsed(chain) == pytest.approx(3 * one, rel=0.02)
+
+
+def test_work_goes_on_while_the_client_sleeps(inputs):
+    assert elapsed(lambda: (long_work(inputs[0]), byways.sleep(3600))) == pytest.approx(
+        3600, abs=1e-3
+    )
+
+
+def test_a_copy_between_slices_runs_at_the_dcn_rate_and_two_share_it(slices):
+    data = np.zeros((16, 2**19), np.float32)
+    there = [NamedSharding(mesh, P(("x", "y"))) for mesh in slices]
+    x = jax.block_until_ready(jax.device_put(data, there[0]))
+    sending_seconds = data.nbytes / 16 / (DCN_BYTES_PER_SECOND_PER_CHIP)
+    one = elapsed(lambda: jax.device_put(x, there[1]))
+    two = elapsed(lambda: [jax.device_put(x, sharding) for sharding in there[1:]])
+    dispatch_and_three_crossings = 50e-6 + 3 * 50e-6
+    assert one == pytest.approx(sending_seconds + dispatch_and_three_crossings, rel=0.01)
+    assert two - one == pytest.approx(sending_seconds, rel=0.01)
+
+
+def test_a_thousand_collective_steps_dispatched_without_waiting(slices):
+    step = jax.jit(lambda x: x + jnp.sum(x * 0 + 1) / x.size)
+    x = jax.device_put(np.zeros(16, np.float32), NamedSharding(slices[0], P(("x", "y"))))
+    for _ in range(1000):
+        x = step(x)
+    np.testing.assert_array_equal(x, np.full(16, 1000))
+
+
+def test_polling_ends(inputs):
+    start, result = byways.now(), long_work(inputs[0])
+    while not result.is_ready():
+        pass
+    assert byways.now() - start > 0.1
