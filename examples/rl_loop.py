@@ -1,6 +1,7 @@
 """Reinforcement learning on three slices: a sampler, a reward and a trainer.
 
-A small transformer learns to reverse a string of digits. It never sees an answer, only its score.
+A small transformer learns to add one to each digit of a string (3907 becomes 4018). It never sees
+an answer, only the share of digits that it got right.
 
     byways demo rl -- --steps 100
 """
@@ -33,7 +34,7 @@ def model_on(slice_index: int) -> Model:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=120)
     steps, seed = parser.parse_args().steps, int(os.environ.get("BYWAYS_SEED", 0))
     sampler, judge, trainer = map(model_on, range(3))
 
@@ -46,7 +47,7 @@ def main() -> None:
 
     @jax.jit
     def score(prompts: Array, completions: Array) -> tuple[Array, Array]:
-        rewards = (completions == prompts[:, ::-1]).mean(axis=1)
+        rewards = (completions == (prompts + 1) % DIGITS).mean(axis=1)
         return judge.place(grpo.advantages(rewards, GROUP), BATCH), rewards.mean()
 
     optimizer = training.adamw(learning_rate=2e-3)

@@ -47,9 +47,10 @@ def progress() -> Iterator[Callable[[float, float, int], None]]:
 
 class _LogLines:
     def __init__(self) -> None:
-        self._last_wall_seconds = 0.0
+        self._last_wall_seconds: float | None = None
 
     def show(self, wall_seconds: float, simulated_seconds: float, runs: int) -> None:
+        self._last_wall_seconds = self._last_wall_seconds or wall_seconds
         if wall_seconds >= self._last_wall_seconds + _LOG_EVERY_WALL_SECONDS:
             self._last_wall_seconds = wall_seconds
             structlog.get_logger().info(

@@ -60,7 +60,7 @@ def causal_attention(model: Model, q: Array, k: Array, v: Array) -> Array:
 
 
 class _Blocks:
-    """The blocks of scores that the mask leaves, for arrays of [batch x heads, length, head_dim]."""
+    """The blocks of scores that the mask leaves, in arrays of [batch x heads, length, head_dim]."""
 
     def __init__(self, q: Array, k: Array, offset: Array, stripes: int) -> None:
         self._offset, self._stripes, self._group = offset, stripes, len(q) // len(k)

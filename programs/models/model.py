@@ -80,7 +80,11 @@ class Model:
         def draw(key: Array, name: str, like: jax.ShapeDtypeStruct) -> Array:
             if name.endswith("norm"):
                 return jnp.ones(like.shape, like.dtype)
-            fan_in = like.shape[-1 if name == "embedding" else -2]
+            fan_in = like.shape[-2]
+            if name == "embedding":  # a lookup sums one row; a tied table is a matmul's weight too
+                fan_in = like.shape[-1] if self.arch.tied_embeddings else 1
+            elif name in ("out", "down", "unembedding"):  # so that training starts near uniform
+                fan_in *= 2 * self.arch.layers
             return jax.random.normal(key, like.shape, like.dtype) / math.sqrt(fan_in)
 
         keys = jax.random.split(key, len(shapes))

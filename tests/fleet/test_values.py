@@ -1,8 +1,9 @@
 """Stock JAX gives the CPU backend's values, bit for bit."""
 
+import re
+
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
@@ -131,15 +132,11 @@ def test_linear_algebra(name):
     np.testing.assert_allclose(np.array(got), np.array(want), rtol=1e-3, atol=1e-3)
 
 
-DTYPES = [
-    *"bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split(),
-    *"complex64 complex128".split(),
-    *(getattr(ml_dtypes, name) for name in "bfloat16 int2 int4 uint2 uint4 float4_e2m1fn".split()),
-    *(getattr(ml_dtypes, name) for name in dir(jnp) if name.startswith("float8")),
-]
+DTYPE_NAMES = r"bool|bfloat16|(u?int|float|complex)\d+(_e\w+)?"
+DTYPES = [getattr(jnp, name).dtype for name in dir(jnp) if re.fullmatch(DTYPE_NAMES, name)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: np.dtype(dtype).name)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_goes_up_through_a_program_and_back(dtype, slices):
     data = (np.arange(64).reshape(8, 8) % 3 + 1).astype(dtype)
     with jax.enable_x64():

@@ -1,0 +1,39 @@
+# Each target sets up .venv by itself. Set PYTHON to choose the interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := PYTHONDONTWRITEBYTECODE= $(BIN)/pip install --quiet --constraint constraints.txt
+TREE := build/tree
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/installed
+	$(BIN)/byways demo rl
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest
+
+# mypy and import-linter need the folders where they are installed: inside the package.
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TREE) && mkdir -p $(TREE)/byways
+	ln -s $(abspath $(wildcard byways/*) actors cluster examples programs) $(TREE)/byways
+	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
+		--cache-dir $(CURDIR)/.mypy_cache --package byways
+	cd $(TREE) && $(abspath $(BIN))/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+
+clean:
+	rm -rf $(VENV) build
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Byways needs Python 3.11 or later; run make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/installed

@@ -1,0 +1,21 @@
+"""Records one value, and then ends as its argument says."""
+
+import sys
+import time
+
+import jax.numpy as jnp
+
+import byways
+
+x = jnp.arange(4.0)
+byways.record("total", x.sum())
+print("recorded", flush=True)
+if sys.argv[1] == "raise":
+    raise KeyError("the script's own")
+if sys.argv[1] == "exit":
+    start = time.perf_counter()
+    time.sleep(7200)
+    print(f"slept {time.perf_counter() - start:.0f} with {sys.argv[2:]} as {__name__}")
+    sys.exit(7)
+while True:
+    float((x + 1).sum())
