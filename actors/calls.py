@@ -13,6 +13,12 @@ Handle = Any  # of an actor
 Ref = Any  # to the result of a call
 
 
+def actor_class(cls: type, *side_threads: str) -> Handle:
+    """Methods run in order on one thread, except those that name one of `side_threads`."""
+    options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict.fromkeys(side_threads, 1)}
+    return ray.remote(**options)(cls)
+
+
 def result(ref: Ref, who: str) -> Any:
     """Waits with no deadline of its own: if `who` freezes, heartbeats end the whole fleet."""
     try:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import ray
 
 from byways.actors import calls
-from byways.actors.calls import Handle
+from byways.actors.calls import Handle, actor_class
 from byways.cluster.config import Config
 from byways.cluster.network.sharing import Completion
 from byways.programs import graph
@@ -59,4 +59,4 @@ class Controller:
         return completion
 
 
-ControllerActor: Handle = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1})(Controller)
+ControllerActor = actor_class(Controller, "heartbeat")

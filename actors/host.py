@@ -10,7 +10,7 @@ from types import ModuleType
 
 import ray
 
-from byways.actors.calls import Handle, Unawaited
+from byways.actors.calls import Handle, Unawaited, actor_class
 from byways.cluster.errors import FleetError
 from byways.programs.instructions import HostReply, Parcel
 from byways.programs.shard_store import ShardStore
@@ -97,6 +97,4 @@ class Host:
             return self._inbox.pop(key)
 
 
-HostActor: Handle = ray.remote(
-    num_cpus=0, concurrency_groups={"compile": 1, "collect": 1, "heartbeat": 1}
-)(Host)
+HostActor = actor_class(Host, "compile", "collect", "heartbeat")

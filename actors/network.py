@@ -2,7 +2,7 @@
 
 import ray
 
-from byways.actors.calls import Handle
+from byways.actors.calls import actor_class
 from byways.cluster.config import Config
 from byways.cluster.network import sharing
 from byways.cluster.network.links import Links
@@ -24,4 +24,4 @@ class Network:
         """Answering is all that it has to do."""
 
 
-NetworkActor: Handle = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1})(Network)
+NetworkActor = actor_class(Network, "heartbeat")

@@ -6,7 +6,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from byways.actors import calls
-from byways.actors.calls import Handle
+from byways.actors.calls import Handle, actor_class
 from byways.actors.host import HostActor
 from byways.cluster.config import Config
 from byways.cluster.errors import FleetError
@@ -52,4 +52,4 @@ class Slice:
         self._launches.check()
 
 
-SliceActor: Handle = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1})(Slice)
+SliceActor = actor_class(Slice, "heartbeat")

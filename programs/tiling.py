@@ -1,7 +1,7 @@
 """How an array is cut into shards, and which bytes move when the cut changes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -68,7 +68,8 @@ def plan_pieces(
     replicas = holders.shape[1]
     sources = holders[tiles, targets % replicas]  # far copies take turns among the replicas
     here, there = np.array(source_devices), np.array(target_devices)[targets]
-    for place_of in (fleet.slice_of, fleet.host_of, lambda device: device):
+    places: list[Callable[[Ints], Ints]] = [fleet.slice_of, fleet.host_of, np.asarray]
+    for place_of in places:
         held = place_of(here) * len(holders) + np.array(source.tiles)
         order = np.argsort(held, kind="stable")
         wanted = place_of(there) * len(holders) + tiles

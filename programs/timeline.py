@@ -7,6 +7,7 @@ never runs past that clock. So nothing here depends on wall time or on how nodes
 from collections import Counter
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import simpy
@@ -119,7 +120,7 @@ class Timeline:
         finished_ns = 0
         for value in values:
             self._env.run(until=self._ready[value])
-            finished_ns = max(finished_ns, self._ready[value].value)
+            finished_ns = max(finished_ns, cast(int, self._ready[value].value))
         return finished_ns + self._latency_ns
 
     def _read(self, node: graph.Read) -> None:

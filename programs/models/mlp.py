@@ -85,7 +85,8 @@ def _on_other_devices(
     slots = lax.all_to_all(slots, "expert", 0, 1, tiled=True)
     slots = _feed_forward(model, slots, partial(_project, model, weights, None))
     slots = lax.all_to_all(slots, "expert", 1, 0, tiled=True)
-    return slots.at[experts, jnp.arange(len(rows)) - starts[experts]].get(mode="fill", fill_value=0)
+    ranks = jnp.arange(len(rows)) - starts[experts]
+    return jnp.asarray(slots).at[experts, ranks].get(mode="fill", fill_value=0)
 
 
 def _project(model: Model, weights: Weights, sizes: Array | None, x: Array, name: str) -> Array:

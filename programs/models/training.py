@@ -32,7 +32,7 @@ def score(model: Model, weights: Weights, x: Array, targets: Array) -> Array:
 
     def tile(inputs: tuple[Array, Array]) -> Array:
         logits = transformer.logits(model, inputs[0], weights["final_norm"], matrix)
-        return _log_softmax_at(logits, inputs[1])  # type: ignore[no-any-return]
+        return _log_softmax_at(logits, inputs[1])
 
     if (tiles := model.recipe.vocab_tiling) == 1:
         return tile((x, targets))
@@ -80,7 +80,7 @@ def state_shapes(model: Model, optimizer: Any) -> State:
     return weights, moments
 
 
-def make_init(model: Model, optimizer: Any) -> Callable[[Array], State]:
+def make_init(model: Model, optimizer: Any) -> Callable[[Any], State]:
     def init(key: Array) -> State:
         weights = model.init(key)
         return weights, optimizer.init(weights)

@@ -89,7 +89,7 @@ def _project(model: Model, weights: Weights, x: Array, name: str) -> Array:
     weight = model.gathered(name, weights[name])
     if (scale := weights.get(f"{name}_scale")) is None:
         return matmul(x, weight, model.recipe.precision)
-    return matmul(x, weight.astype(x.dtype), "bf16") * scale.astype(x.dtype)  # stored in int8
+    return matmul(x, weight.astype(x.dtype), "bf16") * jnp.astype(scale, x.dtype)  # stored in int8
 
 
 def _norm(model: Model, x: Array, scale: Array) -> Array:
