@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-GIB = 2**30
+from byways.cluster.tuning import TUNINGS, Tuning
+
+MIB, GIB = 2**20, 2**30
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Chip:
     device_kind: str
     cores: int
     devices: int  # JAX devices per chip
-    torus_rank: int
+    torus_rank: int  # 0: a switch joins all the chips of a slice
     pod_chips: int
     bf16_flops_per_second: float
     int8_flops_per_second: float
@@ -23,6 +25,16 @@ class Chip:
     ici_link_bytes_per_second: float  # usable rate of one link, one way
     pcie_bytes_per_second: float
     dcn_gbps: float
+    mxu_size: int
+    vmem_bytes: int  # of one device
+    usable_hbm_bytes: int  # of one device, as the TPU compiler reports it
+    usd_per_hour: float  # on demand
+    tuning: Tuning  # fitted
+
+    @property
+    def device_hbm_bytes_per_second(self) -> float:
+        """What one device's kernels achieve."""
+        return self.hbm_bytes_per_second / self.devices * self.tuning.hbm_efficiency
 
     @property
     def die_link_bytes_per_second(self) -> float:
@@ -57,6 +69,11 @@ CHIPS = {
             ici_link_bytes_per_second=45e9,
             pcie_bytes_per_second=16e9,
             dcn_gbps=50,  # assumed: as v5p
+            mxu_size=128,
+            vmem_bytes=32 * MIB,
+            usable_hbm_bytes=round(30.75 * GIB),
+            usd_per_hour=3.22,  # assumed
+            tuning=TUNINGS["v4"],
         ),
         Chip(
             name="v5e",
@@ -73,6 +90,11 @@ CHIPS = {
             ici_link_bytes_per_second=45e9,
             pcie_bytes_per_second=16e9,
             dcn_gbps=25,
+            mxu_size=128,
+            vmem_bytes=128 * MIB,
+            usable_hbm_bytes=round(15.75 * GIB),
+            usd_per_hour=1.20,
+            tuning=TUNINGS["v5e"],
         ),
         Chip(
             name="v5p",
@@ -89,6 +111,11 @@ CHIPS = {
             ici_link_bytes_per_second=90e9,
             pcie_bytes_per_second=16e9,
             dcn_gbps=50,
+            mxu_size=128,
+            vmem_bytes=128 * MIB,
+            usable_hbm_bytes=round(95.74 * GIB),
+            usd_per_hour=4.20,
+            tuning=TUNINGS["v5p"],
         ),
         Chip(
             name="v6e",
@@ -105,6 +132,11 @@ CHIPS = {
             ici_link_bytes_per_second=90e9,
             pcie_bytes_per_second=32e9,
             dcn_gbps=100,
+            mxu_size=256,
+            vmem_bytes=128 * MIB,
+            usable_hbm_bytes=round(31.25 * GIB),
+            usd_per_hour=2.70,
+            tuning=TUNINGS["v6e"],
         ),
         Chip(
             name="tpu7x",
@@ -121,6 +153,11 @@ CHIPS = {
             ici_link_bytes_per_second=90e9,
             pcie_bytes_per_second=32e9,  # assumed: as v6e
             dcn_gbps=100,
+            mxu_size=256,
+            vmem_bytes=64 * MIB,
+            usable_hbm_bytes=round(94.75 * GIB),
+            usd_per_hour=12.00,
+            tuning=TUNINGS["tpu7x"],
         ),
     )
 }

@@ -4,14 +4,16 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from byways.cluster.config import Config, Section
 from byways.cluster.errors import ConfigError
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 DEFAULT_FILE = Path("ray_config.yaml")
 
@@ -143,3 +145,21 @@ def _explain(error: ErrorDetails, chosen: Mapping[str, Setting]) -> str:
 
 def _quote(setting: Setting) -> str:
     return f"{setting.key} = {setting.value!r:.80} (from {setting.origin})"
+
+
+def validated(model: type[_Model], settings: Mapping[str, Any]) -> _Model:
+    """Checks the flat contents of any other file."""
+    try:
+        return model.model_validate(settings)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key, keys = ".".join(map(str, problem["loc"])), list(model.model_fields)
+            if problem["type"] == "extra_forbidden":
+                near = difflib.get_close_matches(key, keys, 3) or keys
+                problems.append(f"there is no key {key!r}; valid are {', '.join(near)}")
+            elif problem["type"] == "missing":
+                problems.append(f"{key} is missing")
+            else:
+                problems.append(f"{key} is {problem['input']!r}: {problem['msg']}")
+        raise ConfigError("; ".join(problems)) from None

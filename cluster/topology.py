@@ -42,11 +42,13 @@ class SliceShape:
     @property
     def sides(self) -> tuple[int, ...]:
         """The topology in three dimensions, as `coords` has it."""
-        return (*self.topology, 1)[:3]
+        return (*self.topology, 1, 1)[:3]
 
     @cached_property
     def host_sides(self) -> tuple[int, ...]:
         """A host has 2x2 chips, except that a 2D slice of up to 8 chips is a single host."""
+        if not self.chip.torus_rank:
+            return (math.gcd(self.chips, 4), 1, 1)
         single_host = self.chips <= (8 if self.chip.torus_rank == 2 else 4)
         return self.sides if single_host else (2, 2, 1)
 

@@ -41,12 +41,13 @@ class Located:
 
 @dataclass(frozen=True, slots=True)
 class GangPrice:
-    """What one run of a program costs: time on its chips, and then a flow between its slices."""
+    """What one run of a program costs. It ends once both its flows between slices have."""
 
     compute_seconds: float
     ici_seconds: float
-    dcn_traffic: Traffic | None
-    dcn_latency_seconds: float  # beyond the one crossing that the flow itself pays
+    dcn_stall_seconds: float
+    hidden_traffic: Traffic | None  # starts with the program
+    exposed_traffic: Traffic | None  # starts when all else is done
     flops: float  # on each device
 
 

@@ -170,11 +170,11 @@ class Timeline:
         price = gang.load.price
         yield from self._after(launch_ns, before)
         start_ns, ici_ns = self._now_ns(), nanoseconds(price.ici_seconds)
-        yield self._env.timeout(nanoseconds(price.compute_seconds) + ici_ns)
-        dcn_start_ns = self._now_ns()
-        if price.dcn_traffic is not None:
-            yield self._flows.start((price.dcn_traffic,))
-            yield self._env.timeout(nanoseconds(price.dcn_latency_seconds))
+        dcn_start_ns = start_ns + nanoseconds(price.compute_seconds) + ici_ns
+        hidden = [self._flows.start((price.hidden_traffic,))] if price.hidden_traffic else []
+        yield from self._after(dcn_start_ns + nanoseconds(price.dcn_stall_seconds), hidden)
+        if price.exposed_traffic is not None:
+            yield self._flows.start((price.exposed_traffic,))
         end_ns = self._now_ns()
         self._events.append(
             Event(

@@ -50,7 +50,6 @@ def _patch_jax(link: connection.Connection) -> None:
     xla.register_backend("proxy", link.client)  # and pathwaysutils.initialize() leaves it so
     xla.register_backend("tpu", link.client)
     jax.config.update("jax_enable_compilation_cache", False)  # the client cannot serialize
-    jax.config.update("jax_ragged_dot_use_ragged_dot_instruction", False)  # XLA:CPU has none
     jax.distributed.initialize = lambda *args, **kwargs: None  # one client drives every host
     xla.array_class().is_ready = _wait_until_ready
 

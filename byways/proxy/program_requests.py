@@ -130,10 +130,10 @@ class ProgramRequests:
     def loaded_executable_cost_analysis(self, request: Message, response: Message) -> None:
         price = self._xla_program(request).price
         figures = {
-            "flops": price.gang.flops,
+            "flops": price.flops,
             "bytes accessed": price.hbm_bytes,
             "optimal_seconds": price.seconds,
-            "ici_seconds": price.gang.ici_seconds,
+            "ici_seconds": price.ici_seconds,
             "dcn_seconds": price.dcn_seconds,
         }
         wire.write_attributes(response.attributes, {k: float(v) for k, v in figures.items()})

@@ -18,7 +18,7 @@ def is_large_program(program: Program, price: Price) -> bool:
     tensors = [port.tensor for port in (*program.arguments, *program.results)]
     tensors += [tensor for op in program.body.walk() for tensor in op.outputs]
     return (
-        price.gang.flops * program.devices > _MAX_FLOPS
+        price.flops * program.devices > _MAX_FLOPS
         or price.hbm_bytes * program.devices > _MAX_TRAFFIC_BYTES
         or any(size_bytes(t.dtype, t.global_shape) > _MAX_ARRAY_BYTES for t in tensors)
     )

@@ -85,6 +85,13 @@ class Links:
         return gbps * self.fleet.shape.chips_per_host * BYTES_PER_SECOND_PER_GBPS
 
     @property
+    def dcn_device_bytes_per_second(self) -> float:
+        """When every device of a host sends at once, through PCIe and then the NIC."""
+        shape = self.fleet.shape
+        per_chip = self.dcn_host_bytes_per_second / shape.chips_per_host
+        return min(per_chip, shape.chip.pcie_bytes_per_second) / shape.chip.devices
+
+    @property
     def dcn_latency_seconds(self) -> float:
         return self.config.dcn_latency_us * 1e-6
 

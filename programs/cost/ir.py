@@ -71,12 +71,28 @@ class Op:
     blocks: tuple["Block", ...] = ()
     source: str = ""
 
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        """Its inputs, and then the outer values that its blocks use."""
+        return (*self.inputs, *dict.fromkeys(t for block in self.blocks for t in block.captured))
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
     arguments: tuple[Tensor, ...]
     ops: tuple[Op, ...]
     results: tuple[Tensor, ...]
+
+    @cached_property
+    def captured(self) -> tuple[Tensor, ...]:
+        own = {*self.arguments, *(tensor for op in self.ops for tensor in op.outputs)}
+        used = (*(tensor for op in self.ops for tensor in op.reads), *self.results)
+        return tuple(dict.fromkeys(tensor for tensor in used if tensor not in own))
+
+    @cached_property
+    def given(self) -> frozenset[Tensor]:
+        """The values that exist before the block starts."""
+        return frozenset((*self.arguments, *self.captured))
 
     def walk(self) -> Iterator[Op]:
         for op in self.ops:
@@ -93,6 +109,7 @@ class Port:
     memory_kind: str
     donated: bool
     minor_to_major: Shape
+    name: str = ""
 
 
 @dataclass(frozen=True)

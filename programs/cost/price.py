@@ -1,208 +1,322 @@
-"""A first-order price: each operation against a roofline, plus collectives, with no overlap."""
+"""Prices a program: kernels on the core, with collectives and offloads overlapping them."""
 
-import math
 from collections import Counter
-from dataclasses import astuple, dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from byways.cluster.chips import Chip
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
 from byways.programs.cost import loops
-from byways.programs.cost.collectives import (
-    Communication,
-    Footprint,
-    footprint,
-    price_collective,
-    price_permute,
-)
-from byways.programs.cost.ir import Axis, Block, Op, Program, Tensor, groups_along
-from byways.programs.cost.kinds import COLLECTIVES, ELEMENTWISE, FREE, INDEXING
-from byways.programs.dtypes import bits
+from byways.programs.cost.collectives import Collectives
+from byways.programs.cost.fusion import Kernel, Plan, fuse
+from byways.programs.cost.ir import Op, Program, Tensor
+from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, MATMULS, OFFLOADS, UPDATES
+from byways.programs.cost.memory import Memory, program_memory
+from byways.programs.cost.offload import tensors_on_host
+from byways.programs.cost.schedule import CORE, Task, play
+from byways.programs.cost.simplify import simplify
+from byways.programs.cost.work import Work, is_modelled, work_of
 from byways.programs.graph import GangPrice
-from byways.programs.tiling import plan_pieces
 
 LAUNCH_SECONDS = 1.5e-6  # published: about the device time of the smallest TPU7x matmul
 
-_FUSED = ELEMENTWISE | INDEXING | FREE
-_MEMORY_BOUND = {"reduce", "reduce_window", "select_and_scatter", "rng_bit_generator"}
-_PASSES = {"DEFAULT": 1, "HIGH": 3, "HIGHEST": 6}  # bf16 passes for an f32 matmul; published
+_VMEM_SHARE = 0.25  # assumed: the most of VMEM that one value may keep between kernels
+_TINY_BYTES = 64
 
 
 @dataclass(frozen=True)
-class Cost:
-    """What one device spends."""
+class OpTime:
+    """An operation's whole time in one run, including any that overlaps other work."""
 
-    compute_seconds: float = 0
-    flops: float = 0
-    hbm_bytes: float = 0
-    ici_seconds: float = 0
-    dcn_bytes: float = 0
-    dcn_rounds: float = 0
-
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
-
-    def __mul__(self, times: int) -> "Cost":
-        return Cost(*(a * times for a in astuple(self)))
+    kind: str
+    source: str
+    seconds: float
 
 
 @dataclass(frozen=True)
 class Price:
-    gang: GangPrice
-    hbm_bytes: float
+    """For one device. The five parts of `seconds` do not overlap."""
+
+    mxu_seconds: float
+    memory_seconds: float  # waiting for HBM or the vector unit
+    ici_seconds: float
     dcn_seconds: float  # with the network to itself
+    host_seconds: float  # the launch, and waiting for PCIe
+    padding_seconds: float  # the part of `mxu_seconds` in which cells are idle
+    starved_seconds: float  # the part of `memory_seconds` in which matmuls wait for HBM
+    dcn_stall_seconds: float  # the part of `dcn_seconds` that does not depend on bytes
+    flops: float
+    hbm_bytes: float
+    gang: GangPrice
+    memory: Memory
+    ops: tuple[OpTime, ...]  # the costliest first
     unpriced: tuple[str, ...]
     assumed: tuple[str, ...]
 
     @property
     def seconds(self) -> float:
-        return self.gang.compute_seconds + self.gang.ici_seconds + self.dcn_seconds
+        compute_seconds = self.mxu_seconds + self.memory_seconds
+        return compute_seconds + self.ici_seconds + self.dcn_seconds + self.host_seconds
+
+
+@dataclass(frozen=True)
+class Fused:
+    """What a program's price depends on besides a chip's rates. Making it is the slow part."""
+
+    program: Program
+    chip: Chip
+    _work: dict[Kernel, Work] = field(default_factory=dict)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return fuse(simplify(self.program.body))
+
+    @cached_property
+    def on_host(self) -> frozenset[Tensor]:
+        return tensors_on_host(self.program, self.plan.block)
+
+    @cached_property
+    def memory(self) -> Memory:
+        return program_memory(self.program, self.plan, self.in_hbm)
+
+    @cached_property
+    def _ports(self) -> frozenset[Tensor]:
+        ports = {*self.plan.block.arguments, *self.plan.block.results}
+        for op in self.plan.block.ops:  # what a loop only reads is still the program's argument
+            if op.kind == "while":
+                pairs = zip(op.inputs, op.blocks[1].arguments, strict=True)
+                ports |= {inner for outer, inner in pairs if outer in ports}
+        return frozenset(ports)
+
+    def in_hbm(self, tensor: Tensor) -> bool:
+        small = tensor.size_bytes <= self.chip.vmem_bytes * _VMEM_SHARE
+        return tensor not in self.on_host and (tensor in self._ports or not small)
+
+    def work(self, kernel: Kernel) -> Work:
+        if kernel not in self._work:
+            self._work[kernel] = work_of(kernel, self.chip, self.in_hbm)
+        return self._work[kernel]
 
 
 def price_program(program: Program, devices: Devices, links: Links) -> Price:
-    pricer = _Pricer(devices, links)
-    cost = pricer.block(program.body, {})
-    traffic, dcn_seconds, latency_seconds = None, 0.0, 0.0
-    if cost.dcn_rounds:
-        # Each device sends to its counterpart on the next slice.
-        ordered = np.sort(devices)
-        shift = len(devices) // len(links.fleet.slices_of(devices))
-        traffic = Traffic(ordered, np.roll(ordered, -shift), np.full(len(devices), cost.dcn_bytes))
-        load = links.load(traffic)
-        latency_seconds = (cost.dcn_rounds - 1) * links.dcn_latency_seconds
-        dcn_seconds = load.busy_seconds.max(initial=0) + load.latency_seconds + latency_seconds
-    compute_seconds = LAUNCH_SECONDS + cost.compute_seconds
+    return price_fused(Fused(program, links.fleet.chip), Collectives(devices, links), links)
+
+
+def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
+    pricer = _Pricer(fused, collectives, links)
+    total = pricer.block(fused.plan, {})
+    total["host"] += LAUNCH_SECONDS
+    # In a run, DCN bytes are flows: those that compute hides, and then those that it waits for.
+    exposed = min(max(total["dcn"] / total["dcn_wire"], 0), 1) if total["dcn_wire"] else 0
+    flows = [
+        _ring(collectives.devices, links, total["dcn_bytes"] * s) for s in (1 - exposed, exposed)
+    ]
+    compute_seconds = total["mxu"] + total["memory"] + total["host"]
+    ops = [OpTime(*key, seconds) for key, seconds in total.items() if isinstance(key, tuple)]
     return Price(
-        GangPrice(compute_seconds, cost.ici_seconds, traffic, latency_seconds, cost.flops),
-        cost.hbm_bytes,
-        float(dcn_seconds),
-        (*program.caveats, *pricer.unpriced),
+        *(total[part] for part in ("mxu", "memory", "ici")),
+        exposed * total["dcn_wire"] + total["dcn_stall"],
+        *(
+            total[part]
+            for part in ("host", "padding", "starved", "dcn_stall", "flops", "hbm_bytes")
+        ),
+        GangPrice(compute_seconds, total["ici"], total["dcn_stall"], *flows, total["flops"]),
+        fused.memory,
+        tuple(sorted(ops, key=lambda op: -op.seconds)),
+        (*fused.program.caveats, *pricer.unpriced),
         tuple(pricer.assumed),
     )
 
 
+def _ring(devices: Devices, links: Links, size_bytes: float) -> Traffic | None:
+    """Each device sends to its counterpart on the next slice."""
+    if size_bytes < 1:
+        return None
+    ordered = np.sort(devices)
+    shift = len(devices) // len(np.unique(links.fleet.slice_of(ordered)))
+    return Traffic(ordered, np.roll(ordered, -shift), np.full(len(devices), size_bytes))
+
+
+class _Totals(dict[Hashable, float]):
+    """Seconds and amounts by name, and seconds by an operation's kind and source."""
+
+    def __missing__(self, key: Hashable) -> float:
+        return 0.0
+
+    def add(self, other: dict[Hashable, float] | dict[str, float], times: float = 1) -> None:
+        for key, amount in other.items():
+            self[key] += amount * times
+
+    @property
+    def seconds(self) -> float:
+        return sum(self[part] for part in ("mxu", "memory", "ici", "dcn", "dcn_stall", "host"))
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A kernel passes through one or more queues in turn."""
+
+    queue: Hashable | None
+    seconds: float = 0
+    medium: str = ""
+    prefetch_seconds: float = 0
+
+
 class _Pricer:
-    def __init__(self, devices: Devices, links: Links) -> None:
-        self._devices, self._links = devices, links
-        self._footprints: dict[tuple[Axis, ...], Footprint] = {}
+    def __init__(self, fused: Fused, collectives: Collectives, links: Links) -> None:
+        self._fused, self._collectives, self._links = fused, collectives, links
+        self._chip = links.fleet.chip
         self.unpriced: dict[str, None] = {}
         self.assumed: dict[str, None] = {}
 
-    def block(self, block: Block, outer: loops.Known) -> Cost:
-        """Fused operations write nothing. What they read is paid for by the one that ends them."""
+    def block(self, plan: Plan, outer: loops.Known, trips: int = 1) -> _Totals:
         known = dict(outer)
-        users = Counter(tensor for op in block.ops for tensor in op.inputs)
-        sliced = {op.inputs[0]: op for op in block.ops if op.kind == "all_slice"}
-        reads: dict[Tensor, dict[Tensor, int]] = {}  # a fused result's sources, and bytes of each
-        total = Cost()
-        for op in block.ops:
+        for op in plan.block.ops:
             if (value := loops.fold(op, known)) is not None:
                 known[op.outputs[0]] = value
-            self._note_hidden_communication(op)
-            sources: dict[Tensor, int] = {}
-            for tensor in op.inputs:
-                sources |= reads.get(tensor, {tensor: tensor.size_bytes})
-            if op.blocks:
-                total += self._control_flow(op, known)
-            elif op.kind in COLLECTIVES:
-                only_sliced = users[op.outputs[0]] == 1 and op.outputs[0] not in block.results
-                after = sliced.get(op.outputs[0]) if only_sliced else None
-                total += Cost(0, 0, 0, *astuple(self._collective(op, after)))
-            elif op.kind not in _FUSED:
-                total += self._roofline(op, sum(sources.values()))
-            elif op.kind not in FREE and op.outputs[0] in block.results:
-                total += self._roofline(op, sum(_narrowed(op, sources).values()))
-            elif op.kind not in FREE:
-                reads[op.outputs[0]] = _narrowed(op, sources)
+        once, total = _Totals(), _Totals()
+        steps = [self._kernel(kernel, plan, known, once) for kernel in plan.kernels]
+        total.add(once, trips)
+        transfers = Counter[str]()
+        for step in (s for parts in steps for s in parts if s.queue not in (None, CORE)):
+            transfers[step.medium] += step.seconds * trips  # type: ignore[assignment]
+        if transfers and trips:
+            waits = _waits(plan, steps, trips)
+            total.add(waits)
+            for medium in ("ici", "host"):  # these take cycles and HBM bandwidth from the core
+                hidden_seconds = min(
+                    max(transfers[medium] - waits[medium], 0), once.seconds * trips
+                )
+                total[medium] += hidden_seconds * (1 - self._chip.tuning.overlap)
         return total
 
-    def _control_flow(self, op: Op, known: loops.Known) -> Cost:
+    def _kernel(
+        self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals
+    ) -> list[_Step]:
+        root, fused = kernel.root, self._fused
+        if root.blocks:
+            total.add(inner := self._control_flow(kernel, known))
+            return [_Step(CORE, inner.seconds)]
+        if root.kind in COLLECTIVES:
+            return self._collective(root, total)
+        if root.kind in OFFLOADS and (root.inputs[0] in fused.on_host) != (root.kind == "to_host"):
+            rate = self._chip.pcie_bytes_per_second / self._chip.devices
+            total[root.kind, root.source] += (seconds := root.inputs[0].size_bytes / rate)
+            return [_Step(root.kind, seconds, "host")]
+        if self._is_free(kernel):
+            return [_Step(None)]
+        if not is_modelled(root):
+            name = root.attributes.get("target", root.kind)
+            name = "a Pallas kernel with no cost_estimate" if name == "tpu_custom_call" else name
+            self._note(self.unpriced, f"{name}, beyond reading and writing its arrays", root)
+        return [self._compute(kernel, plan, total)]
+
+    def _is_free(self, kernel: Kernel) -> bool:
+        root = kernel.root
+        if kernel.is_view or root.kind in FREE | OFFLOADS:
+            return True
+        if root.kind not in UPDATES and all(
+            op.kind in GENERATORS | {"broadcast_in_dim"} for op in kernel.ops
+        ):
+            return not kernel.inputs and root.outputs[0] not in self._fused.plan.block.results
+        scalar = all(t.size_bytes <= _TINY_BYTES for t in (*kernel.inputs, *root.outputs))
+        return scalar or (bool(root.outputs) and root.outputs[0] in self._fused.on_host)
+
+    def _compute(self, kernel: Kernel, plan: Plan, total: _Totals) -> _Step:
+        chip, work = self._chip, self._fused.work(kernel)
+        seconds, mxu_seconds = work.seconds(chip), work.mxu_seconds(chip)
+        main = next((op for op in kernel.ops if op.kind in MATMULS), kernel.root)
+        if main.kind == "ragged_dot":
+            self._note(self.assumed, "a ragged matmul's groups are equal", main)
+        total["mxu"] += mxu_seconds
+        total["memory"] += seconds - mxu_seconds
+        total["flops"] += work.flops
+        total["hbm_bytes"] += work.hbm_bytes
+        total[main.kind, main.source] += seconds
+        if work.padded_flops:
+            total["padding"] += mxu_seconds * (1 - work.flops / work.padded_flops)
+            total["starved"] += max(
+                work.hbm_bytes / chip.device_hbm_bytes_per_second - mxu_seconds, 0
+            )
+        # Weights can be fetched into VMEM while the core waits for a collective.
+        given = (t for t in kernel.inputs if t in plan.block.given and self._fused.in_hbm(t))
+        early_bytes = sum(tensor.size_bytes * kernel.shares[tensor] for tensor in given)
+        early_bytes = min(early_bytes, work.hbm_bytes, chip.vmem_bytes * _VMEM_SHARE)
+        return _Step(CORE, seconds, prefetch_seconds=seconds - work.seconds(chip, early_bytes))
+
+    def _collective(self, op: Op, total: _Totals) -> list[_Step]:
+        links, tuning = self._links, self._chip.tuning
+        cost, route = self._collectives.price(op, links)
+        steps = [_Step(route, cost.ici_seconds, "ici") if cost.ici_seconds else _Step(None)]
+        if cost.dcn_rounds:
+            size_bytes = cost.dcn_bytes / tuning.dcn_efficiency  # as the NIC is held for
+            wire_seconds = size_bytes / links.dcn_device_bytes_per_second
+            stall_seconds = cost.dcn_rounds * (tuning.dcn_round_seconds + links.dcn_latency_seconds)
+            total.add(
+                {"dcn_bytes": size_bytes, "dcn_wire": wire_seconds, "dcn_stall": stall_seconds}
+            )
+            steps += [_Step(CORE, stall_seconds), _Step("dcn", wire_seconds, "dcn")]
+        name = f"{op.kind} over DCN" if cost.dcn_rounds else op.kind
+        total[name, op.source] += sum(step.seconds for step in steps)
+        return steps
+
+    def _control_flow(self, kernel: Kernel, known: loops.Known) -> _Totals:
+        op = kernel.root
         if op.kind != "while":
-            self._note(self.assumed, "a conditional takes its slowest branch", op)
-            costs = [self.block(block, known) for block in op.blocks]
-            return max(costs, key=lambda c: (c.dcn_bytes, c.compute_seconds + c.ici_seconds))
+            branches = sorted((self.block(p, known) for p in kernel.plans), key=lambda t: t.seconds)
+            if branches[-1].seconds > branches[0].seconds:
+                self._note(self.assumed, "a conditional takes its slowest branch", op)
+            return branches[-1]
         trips, inside = loops.trips(op, known), loops.invariants(op, known)
         if trips.count is None:
             self._note(self.unpriced, "all but one trip of a loop with no static bound", op)
         elif not trips.exact:
             self._note(self.assumed, f"a loop runs to its bound of {trips.count} trips", op)
-        once = self.block(op.blocks[0], inside) + self.block(op.blocks[1], inside)
-        return once * (1 if trips.count is None else trips.count)
-
-    def _roofline(self, op: Op, read_bytes: int) -> Cost:
-        chip = self._links.fleet.chip
-        moved_bytes = read_bytes + sum(tensor.size_bytes for tensor in op.outputs)
-        flops, matmul_seconds = 0, 0.0
-        if op.kind in ("dot_general", "convolution"):
-            flops = _matmul_flops(op)
-            dtype = max((tensor.dtype for tensor in op.inputs), key=bits)
-            passes = _PASSES[op.attributes.get("precision", "DEFAULT")] if bits(dtype) > 16 else 1
-            matmul_seconds = passes * flops / chip.matmul_flops_per_second(dtype)
-        elif op.kind == "gather":
-            moved_bytes = 2 * op.outputs[0].size_bytes
-        elif op.kind in ("dynamic_update_slice", "scatter"):  # in place
-            moved_bytes = 2 * op.inputs[1 if op.kind != "scatter" else -1].size_bytes
-        elif op.kind not in _FUSED | _MEMORY_BOUND:
-            name = op.attributes.get("target", op.kind)
-            self._note(self.unpriced, f"{name}, beyond reading and writing its arrays", op)
-        memory_seconds = moved_bytes / (chip.hbm_bytes_per_second / chip.devices)
-        return Cost(max(matmul_seconds, memory_seconds), flops, moved_bytes)
-
-    def _collective(self, op: Op, then_slice: Op | None) -> Communication:
-        devices = np.array(self._devices)
-        if op.kind == "collective_permute":
-            return price_permute(self._permute_traffic(op), self._links)
-        size_bytes = max(sum(t.size_bytes for t in side) for side in (op.inputs, op.outputs))
-        if "groups" in op.attributes:
-            where = footprint(self._links.fleet, devices[op.attributes["groups"]])
-            return price_collective(op.kind, size_bytes, where, self._links)
-        axes, kind = op.attributes["axes"], op.kind
-        if kind == "all_reduce" and then_slice and set(axes) <= set(then_slice.attributes["axes"]):
-            kind = "reduce_scatter"
-        if axes not in self._footprints:
-            groups = devices[groups_along(axes, len(devices))]
-            self._footprints[axes] = footprint(self._links.fleet, groups)
-        return price_collective(kind, size_bytes, self._footprints[axes], self._links)
-
-    def _permute_traffic(self, op: Op) -> Traffic:
-        devices = self._devices
-        if "pairs" in op.attributes:
-            sources, targets = op.attributes["pairs"].T
-        else:
-            before, after = (t.tiling(len(devices)) for t in (op.inputs[0], op.outputs[0]))
-            pieces = plan_pieces(self._links.fleet, before, devices, after, devices)
-            sources, targets = pieces.sources, pieces.targets
-        size_bytes = np.full(len(sources), float(op.inputs[0].size_bytes))
-        return Traffic(np.array(devices)[sources], np.array(devices)[targets], size_bytes)
-
-    def _note_hidden_communication(self, op: Op) -> None:
-        """Shardy leaves these to XLA, which exchanges the edges of shards."""
-        if op.kind in ("slice", "concatenate", "pad", "reduce_window", "reverse"):
-            before, after = op.inputs[0], op.outputs[0]
-            windows = op.attributes.get("window_dimensions", (1,) * len(before.shape))
-            for dim, axes in enumerate(before.sharding):
-                changed = before.global_shape[dim] != after.global_shape[dim] or windows[dim] > 1
-                if axes and (changed or dim in op.attributes.get("dimensions", ())):
-                    self._note(self.unpriced, f"communication for {op.kind} on a sharded axis", op)
+        total = _Totals()
+        for plan in kernel.plans:
+            total.add(self.block(plan, inside, 1 if trips.count is None else trips.count))
+        return total
 
     def _note(self, notes: dict[str, None], text: str, op: Op) -> None:
         notes[f"{text} ({op.source})" if op.source else text] = None
 
 
-def _narrowed(op: Op, sources: dict[Tensor, int]) -> dict[Tensor, int]:
-    """A slice reads only its part of each source."""
-    if op.kind not in ("slice", "dynamic_slice", "all_slice") or not op.inputs[0].elements:
-        return sources
-    return {
-        t: size * op.outputs[0].elements // op.inputs[0].elements for t, size in sources.items()
-    }
-
-
-def _matmul_flops(op: Op) -> int:
-    lhs, rhs = op.inputs
-    if op.kind == "convolution":
-        depth = rhs.elements // max(rhs.shape[op.attributes["kernel_output_dimension"]], 1)
+def _waits(plan: Plan, steps: list[list[_Step]], trips: int) -> _Totals:
+    """A loop's transfers overlap its neighbouring trips, so later trips cost what a third adds."""
+    waits = _Totals()
+    if trips <= 3:
+        waits.add(play(_tasks(plan, steps, trips)))
     else:
-        depth = math.prod(lhs.shape[dim] for dim in op.attributes["contracting"])
-    return 2 * op.outputs[0].elements * depth
+        waits.add(play(_tasks(plan, steps, 3)), trips - 2)
+        waits.add(play(_tasks(plan, steps, 2)), 3 - trips)
+    # What one medium seems to win is only a wait that the extra trip blamed on another.
+    net, lost = sum(waits.values()), sum(max(seconds, 0) for seconds in waits.values())
+    return _Totals({m: max(s, 0) * max(net, 0) / lost for m, s in waits.items() if lost})
+
+
+def _tasks(plan: Plan, steps: list[list[_Step]], trips: int) -> list[Task]:
+    block, tasks = plan.block, list[Task]()
+    pairs = list(zip(plan.kernels, steps, strict=True))
+    sent: set[Tensor] = set()
+    for kernel, parts in reversed(pairs):
+        if parts[0].queue != CORE and (parts[0].queue or not sent.isdisjoint(kernel.root.outputs)):
+            sent.update(kernel.inputs)
+    makers: dict[Tensor, int] = {}
+    for _ in range(trips):
+        for kernel, parts in pairs:
+            after = tuple({makers[tensor] for tensor in kernel.inputs if tensor in makers})
+            urgent = len(parts) > 1 or not sent.isdisjoint(kernel.root.outputs)
+            for step in parts:
+                first = urgent and step.queue == CORE
+                tasks.append(
+                    Task(step.queue, step.seconds, after, step.medium, step.prefetch_seconds, first)
+                )
+                after = (len(tasks) - 1,)
+            makers.update(dict.fromkeys(kernel.root.outputs, len(tasks) - 1))
+        carried = zip(block.arguments, block.results, strict=False)
+        makers = {argument: makers[result] for argument, result in carried if result in makers}
+    return tasks

@@ -44,7 +44,7 @@ class Recipe:
     remat_keep: tuple[TensorName, ...] = ()
     remat_offload: tuple[TensorName, ...] = ()
     precision: Literal["f32", "bf16", "int8", "fp8"] = "bf16"
-    weight_dtype: Literal["f32", "bf16"] = "f32"
+    weight_dtype: Literal["f32", "bf16", "int8"] = "f32"  # int8 is for inference
     vocab_tiling: int = 1
     scan_layers: bool = True
 

@@ -26,7 +26,7 @@ def stripe(x: Array, stripes: int) -> Array:
     return parts.swapaxes(1, 2).reshape(x.shape) if stripes > 1 else x
 
 
-def dense_attention(q: Array, k: Array, v: Array, visible: Array) -> Array:
+def _dense(q: Array, k: Array, v: Array, visible: Array) -> Array:
     """`visible` is [batch or 1, queries, keys]."""
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k) * q.shape[3] ** -0.5
@@ -37,6 +37,8 @@ def dense_attention(q: Array, k: Array, v: Array, visible: Array) -> Array:
 
 def causal_attention(model: Model, q: Array, k: Array, v: Array) -> Array:
     stripes, spec = model.size("context"), model.spec(BATCH, "context", "tp")
+    if (copies := model.size("tp") // k.shape[2]) > 1:  # so that each device has a head
+        k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
 
     def local(q: Array, k: Array, v: Array) -> Array:
         offset: Any = 0
@@ -48,7 +50,7 @@ def causal_attention(model: Model, q: Array, k: Array, v: Array) -> Array:
             )
         if model.recipe.attention == "dense":
             positions = jnp.arange(q.shape[1]) * stripes + offset
-            out = dense_attention(q, k, v, (positions[:, None] >= jnp.arange(k.shape[1]))[None])
+            out = _dense(q, k, v, (positions[:, None] >= jnp.arange(k.shape[1]))[None])
             return checkpoint_name(out, "context")  # type: ignore[no-any-return]
         rows = [x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (q, k, v)]
         out = _blockwise(rows[0] * q.shape[3] ** -0.5, *rows[1:], jnp.int32(offset), stripes)
@@ -75,12 +77,14 @@ class _Blocks:
         """Calls `visit(state, where the queries are, where the keys are)` for each block."""
         per_head = self._starts.shape[1]
 
-        def step(i: Array, state: Any) -> Any:
+        def step(carry: Any) -> Any:
+            i, state = carry
             head, starts = lax.div(i, per_head), jnp.asarray(self._starts)[:, lax.rem(i, per_head)]
             keys = (lax.div(head, self._group), starts[1], self._keys)
-            return visit(state, (head, starts[0], self._queries), keys)
+            return i + 1, visit(state, (head, starts[0], self._queries), keys)
 
-        return lax.fori_loop(0, self._heads * per_head, step, state)
+        # Not a scan, out of which JAX would hoist every block's mask and keep them all.
+        return lax.while_loop(lambda c: c[0] < self._heads * per_head, step, (jnp.int32(0), state))[1]
 
     def scores(self, q: Array, k: Array, queries: Any, keys: Any) -> Array:
         positions = (queries[1] + jnp.arange(len(q))) * self._stripes + self._offset

@@ -1,73 +1,41 @@
 """Prefill and decode with a KV cache. The mesh must have no context axis."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from byways.programs.models import cache as kv
 from byways.programs.models import transformer
-from byways.programs.models.attention import causal_attention, dense_attention
-from byways.programs.models.matmul import quantize
+from byways.programs.models.attention import causal_attention
+from byways.programs.models.cache import Cache
 from byways.programs.models.model import BATCH, Model, Weights
-
-_CACHE_AXES = (None, BATCH, None, "tp")
-_INT8_WEIGHTS = ("q", "k", "v", "out", "gate", "up", "down")
-
-
-class Cache(NamedTuple):
-    """Each is [layers, batch, capacity, kv_heads, head_dim]."""
-
-    keys: Array
-    values: Array
-
-
-def cache_shapes(model: Model, batch: int, capacity: int) -> Any:
-    shape = (model.arch.layers, batch, capacity, model.kv_heads, model.arch.head_dim)
-    part: Any = jax.ShapeDtypeStruct(shape, model.dtype, sharding=model.sharding(*_CACHE_AXES))
-    return Cache(part, part)
-
-
-def to_int8(weights: Weights) -> Weights:
-    """Stores the layers' dense matrices in int8, with a scale for each output channel."""
-    layers = dict(weights["layers"])
-    for name in _INT8_WEIGHTS:
-        if name in layers and layers[name].ndim == 3:
-            layers[name], layers[f"{name}_scale"] = quantize(layers[name], "int8", axis=1)
-    return {**weights, "layers": layers}
 
 
 def prefill(model: Model, weights: Weights, prompts: Array, capacity: int) -> tuple[Array, Cache]:
     """Returns the logits for the token after each prompt, and a cache of `capacity` positions."""
 
-    def attend(q: Array, k: Array, v: Array) -> tuple[Array, Any]:
+    def attend(q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
         room = ((0, 0), (0, capacity - k.shape[1]), (0, 0), (0, 0))
-        return causal_attention(model, q, k, v), (jnp.pad(k, room), jnp.pad(v, room))
+        keys, values = (kv.entries(model, jnp.pad(x, room)) for x in (k, v))
+        return causal_attention(model, q, k, v), (keys, values)
 
     positions = jnp.arange(prompts.shape[1])[None]
     step = partial(transformer.layer, model, positions=positions, attend=attend)
     x, cache = lax.scan(step, transformer.embed(model, weights, prompts), weights["layers"])
-    return _last_logits(model, weights, x), Cache(*(model.place(x, *_CACHE_AXES) for x in cache))
+    return _last_logits(model, weights, x), cache
 
 
 def decode(
     model: Model, weights: Weights, cache: Cache, tokens: Array, position: Array
 ) -> tuple[Array, Cache]:
     """Takes each sequence's token at `position`, and returns the logits for the next."""
-    visible = (jnp.arange(cache.keys.shape[2]) <= position)[None, None]
 
     def step(carry: tuple[Array, Cache], scanned: Any) -> tuple[tuple[Array, Cache], None]:
-        index, layer = scanned
-
-        def attend(q: Array, *new: Array) -> tuple[Array, Cache]:
-            keys, values = (
-                lax.dynamic_update_slice(old, part[None], (index, 0, position, 0, 0))
-                for old, part in zip(carry[1], new, strict=True)
-            )
-            return dense_attention(q, keys[index], values[index], visible), Cache(keys, values)
-
-        return transformer.layer(model, carry[0], layer, position[None, None], attend), None
+        attend = partial(kv.attend, model, carry[1], scanned[0], position)
+        return transformer.layer(model, carry[0], scanned[1], position[None, None], attend), None
 
     start = transformer.embed(model, weights, tokens[:, None]), cache
     (x, cache), _ = lax.scan(step, start, (jnp.arange(model.arch.layers), weights["layers"]))

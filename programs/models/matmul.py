@@ -50,9 +50,8 @@ def _weight_gradient(
 
 def _scaled(product: Callable[..., Array], a: Array, b: Array, precision: str) -> Array:
     (narrow_a, scale_a), (narrow_b, scale_b) = quantize(a, precision), quantize(b, precision)
-    # fp8 results come out in bf16, so that sums across devices do not travel in 32 bits.
-    exact = product(narrow_a, narrow_b, dtype=jnp.int32 if precision == "int8" else a.dtype)
-    return (exact.astype(a.dtype) * (scale_a * scale_b).astype(a.dtype)).astype(a.dtype)
+    # The result is not in 32 bits, so that sums across devices travel at half the size.
+    return product(narrow_a, narrow_b, dtype=a.dtype) * (scale_a * scale_b).astype(a.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -67,14 +66,11 @@ def _forward(
 
 
 def _backward(precision: str, saved: Any, grad: Array) -> tuple[Array, Array, None]:
-    """As in MaxText's recipes, int8 leaves the weight's gradient in bf16, and fp8 does not."""
+    """As in MaxText's recipes, both gradients are narrow matmuls too."""
     x, weight, group_sizes = saved
     dx = _scaled(partial(_product, group_sizes=group_sizes), grad, weight.mT, precision)
     outer = partial(_weight_gradient, rank=weight.ndim, group_sizes=group_sizes)
-    dw = (
-        outer(x, grad, dtype=x.dtype) if precision == "int8" else _scaled(outer, x, grad, precision)
-    )
-    return dx, dw, None
+    return dx, _scaled(outer, x, grad, precision), None
 
 
 _narrow_matmul.defvjp(_forward, _backward)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from byways.programs.models.matmul import matmul
-from byways.programs.models.model import BATCH, Model, Weights
+from byways.programs.models.model import BATCH, EXPERT_SHARDS, Model, Weights
 
 Project = Callable[[Array, str], Array]  # multiplies by the weight of that name
 
@@ -24,16 +24,15 @@ def mlp(model: Model, x: Array, project: Project, weights: Weights) -> Array:
     shares = jax.nn.softmax(scores.astype(jnp.float32)).astype(x.dtype)
     if model.arch.capacity_factor is not None:
         return _dropping(model, x, chosen, shares, project)
-    names = [name for name in ("gate", "up", "down") if name in weights]
-    inner = {n: ("tp", None) if n == "down" else (None, "tp") for n in names}
+    experts = {n: weights[n].astype(x.dtype) for n in ("gate", "up", "down") if n in weights}
     tokens = model.spec(BATCH, "context")
     result: Array = jax.shard_map(
         partial(_sorted, model),
         mesh=model.mesh,
-        in_specs=(tokens, tokens, tokens, {n: model.spec("expert", *inner[n]) for n in names}),
+        in_specs=(tokens, tokens, tokens, {name: model.weight_spec(name) for name in experts}),
         out_specs=model.spec(BATCH, "context", "tp"),
         check_vma=False,
-    )(x, chosen, shares, {name: model.gathered(name, weights[name]) for name in names})
+    )(x, chosen, shares, experts)
     return result
 
 
@@ -61,6 +60,11 @@ def _dropping(model: Model, x: Array, chosen: Array, shares: Array, project: Pro
 
 def _sorted(model: Model, x: Array, chosen: Array, shares: Array, weights: Weights) -> Array:
     """One device's tokens, sorted by expert for ragged matmuls."""
+    if (axes := model.spec(EXPERT_SHARDS)[0]) is not None:
+        weights = {
+            name: lax.all_gather(weight, axes, axis=2 if name == "down" else 1, tiled=True)
+            for name, weight in weights.items()
+        }
     order = jnp.argsort(chosen.reshape(-1))
     back = jnp.argsort(order)
     sizes = jax.nn.one_hot(chosen.reshape(-1), model.arch.experts, dtype=jnp.int32).sum(axis=0)

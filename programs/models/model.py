@@ -1,7 +1,7 @@
 """A model on a mesh: its weights, and how they and its activations are sharded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,13 +10,15 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from byways.programs.models.architecture import Architecture, Recipe
+from byways.programs.models.matmul import quantize
 
 Axes = tuple[str, ...] | str | None  # of one dimension
 Weights = dict[str, Any]  # by name; "layers" holds the layers' own, stacked
 
 BATCH = ("dp", "fsdp", "expert")
 _SHARDS = ("fsdp", "expert", "context")  # a dense weight is cut over these until it is used
-_EXPERT_SHARDS = ("fsdp", "context")
+EXPERT_SHARDS = ("fsdp", "context")
+_MATRICES = {"q", "k", "v", "out", "gate", "up", "down"}  # in int8, each channel has a scale
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,6 @@ class Model:
     def dtype(self) -> Any:
         """Of activations."""
         return jnp.float32 if self.recipe.precision == "f32" else jnp.bfloat16
-
-    @property
-    def kv_heads(self) -> int:
-        """Heads are repeated until each tensor-parallel device has one."""
-        return max(self.arch.kv_heads, self.size("tp"))
 
     def size(self, *axes: str) -> int:
         return math.prod(self.mesh.shape.get(axis, 1) for axis in axes)
@@ -67,7 +64,17 @@ class Model:
             return jax.ShapeDtypeStruct((*stack, *weight.shape), dtype, sharding=sharding)
 
         layers = {n: describe(w, self.arch.layers) for n, w in self._layer_weights().items()}
+        for name in _MATRICES & layers.keys() if self.recipe.weight_dtype == "int8" else ():
+            weight = self._layer_weights()[name]
+            if len(weight.shape) == 2:
+                scale = _Weight((1, weight.shape[1]), (None, weight.axes[1]))
+                layers[f"{name}_scale"] = describe(scale, self.arch.layers)
+                layers[name] = layers[name].update(dtype=jnp.int8)
         return {"layers": layers, **{n: describe(w) for n, w in self._outer_weights().items()}}
+
+    def weight_spec(self, name: str) -> PartitionSpec:
+        """Of one layer's weight."""
+        return self.spec(*self._layer_weights()[name].axes)
 
     def weight_shardings(self) -> Weights:
         shardings: Weights = jax.tree.map(lambda weight: weight.sharding, self.weight_shapes())
@@ -75,6 +82,10 @@ class Model:
 
     def init(self, key: Array) -> Weights:
         """Call it under `jax.jit`, with `weight_shardings()` as the `out_shardings`."""
+        if self.recipe.weight_dtype == "int8":
+            return self.quantized(
+                replace(self, recipe=replace(self.recipe, weight_dtype="bf16")).init(key)
+            )
         shapes, tree = jax.tree.flatten_with_path(self.weight_shapes())
 
         def draw(key: Array, name: str, like: jax.ShapeDtypeStruct) -> Array:
@@ -92,11 +103,20 @@ class Model:
         weights: Weights = jax.tree.unflatten(tree, drawn)
         return weights
 
+    def quantized(self, weights: Weights) -> Weights:
+        """Turns bf16 weights into those of this model, whose `weight_dtype` is int8."""
+        layers = dict(weights["layers"])
+        for name in _MATRICES & layers.keys():
+            if layers[name].ndim == 3:
+                layers[name], scale = quantize(layers[name], "int8", axis=1)
+                layers[f"{name}_scale"] = scale.astype(jnp.bfloat16)
+        return {**weights, "layers": layers}
+
     def gathered(self, name: str, weight: Array) -> Array:
         """Undoes FSDP's cut, in the narrow type. The gradient is reduce-scattered likewise."""
         axes = {**self._layer_weights(), **self._outer_weights()}[name].axes
         narrow = weight if weight.dtype.itemsize == 1 else weight.astype(self.dtype)
-        whole = (None if part in (_SHARDS, _EXPERT_SHARDS) else part for part in axes)
+        whole = (None if part in (_SHARDS, EXPERT_SHARDS) else part for part in axes)
         return self.place(self.place(narrow, *axes), *whole)
 
     def _outer_weights(self) -> dict[str, _Weight]:
@@ -127,6 +147,6 @@ class Model:
         )
         if arch.experts:
             weights["router"] = _Weight((d, arch.experts), (_SHARDS, None))
-            up = _Weight((arch.experts, *up.shape), ("expert", _EXPERT_SHARDS, "tp"))
-            down = _Weight((arch.experts, *down.shape), ("expert", "tp", _EXPERT_SHARDS))
+            up = _Weight((arch.experts, *up.shape), ("expert", EXPERT_SHARDS, "tp"))
+            down = _Weight((arch.experts, *down.shape), ("expert", "tp", EXPERT_SHARDS))
         return weights | {"up": up, "down": down} | ({"gate": up} if arch.mlp_gated else {})

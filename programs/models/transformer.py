@@ -17,12 +17,11 @@ from byways.programs.models.model import BATCH, Model, Weights
 Attend = Callable[[Array, Array, Array], tuple[Array, Any]]  # (q, k, v) -> (context, anything)
 
 _ROPE_BASE = 10_000
-_RESIDUAL = (BATCH, "context", "tp")
 
 
 def embed(model: Model, weights: Weights, tokens: Array) -> Array:
     table = model.gathered("embedding", weights["embedding"])
-    return model.place(table.at[tokens].get(mode="promise_in_bounds"), *_RESIDUAL)
+    return _residual(model, table.at[tokens].get(mode="promise_in_bounds"))
 
 
 def layer(
@@ -38,10 +37,10 @@ def layer(
     attended = project(context.reshape(*x.shape[:2], -1), "out")
     if model.arch.parallel_block:
         both = attended + mlp(model, normed, project, weights)
-        return x + checkpoint_name(model.place(both, *_RESIDUAL), "mlpwo"), extra
-    x += checkpoint_name(model.place(attended, *_RESIDUAL), "out_proj")
+        return x + checkpoint_name(_residual(model, both), "mlpwo"), extra
+    x += checkpoint_name(_residual(model, attended), "out_proj")
     fed = mlp(model, _norm(model, x, weights["mlp_norm"]), project, weights)
-    return x + checkpoint_name(model.place(fed, *_RESIDUAL), "mlpwo"), extra
+    return x + checkpoint_name(_residual(model, fed), "mlpwo"), extra
 
 
 def run_layers(model: Model, x: Array, layers: Weights, positions: Array) -> Array:
@@ -55,8 +54,8 @@ def run_layers(model: Model, x: Array, layers: Weights, positions: Array) -> Arr
         step = jax.checkpoint(step, policy=_policy(model), prevent_cse=not model.recipe.scan_layers)
     if model.recipe.scan_layers:
         return lax.scan(step, x, layers)[0]
-    for index in range(len(layers["q"])):
-        x, _ = step(x, {name: stack[index] for name, stack in layers.items()})
+    for weights in zip(*map(jnp.unstack, layers.values()), strict=True):
+        x, _ = step(x, dict(zip(layers, weights, strict=True)))
     return x
 
 
@@ -69,6 +68,11 @@ def unembedding(model: Model, weights: Weights) -> Array:
 def logits(model: Model, x: Array, final_norm: Array, matrix: Array) -> Array:
     scores = _norm(model, x, final_norm) @ matrix
     return model.place(scores, BATCH, "context", "tp").astype(jnp.float32)
+
+
+def _residual(model: Model, x: Array) -> Array:
+    """Between matmuls, tensor-parallel devices split d_model. A single token is not worth it."""
+    return model.place(x, BATCH, "context", "tp" if x.shape[1] > 1 else None)
 
 
 def _policy(model: Model) -> Any:
@@ -96,15 +100,13 @@ def _norm(model: Model, x: Array, scale: Array) -> Array:
     """RMS norm. Its result is whole on each tensor-parallel device, ready for a matmul."""
     wide = x.astype(jnp.float32)
     normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
-    sharded = model.place(normed.astype(x.dtype) * scale.astype(x.dtype), *_RESIDUAL)
+    sharded = _residual(model, normed.astype(x.dtype) * scale.astype(x.dtype))
     return model.place(sharded, BATCH, "context")
 
 
 def _heads(model: Model, x: Array) -> Array:
     x = x.reshape(*x.shape[:2], -1, model.arch.head_dim)
-    if x.shape[2] < model.kv_heads:
-        x = jnp.repeat(model.place(x, BATCH, "context"), model.kv_heads // x.shape[2], axis=2)
-    return model.place(x, BATCH, "context", "tp")
+    return model.place(x, BATCH, "context", None if x.shape[2] < model.size("tp") else "tp")
 
 
 def _rotate(x: Array, positions: Array) -> Array:

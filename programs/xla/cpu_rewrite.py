@@ -48,6 +48,8 @@ def rewrite_for_cpu(module: Any) -> None:
             del op.attributes["mhlo.frontend_attributes"]  # compute_on("device_host")
         if op.name == "stablehlo.custom_call":
             _rewrite_custom_call(module, op)
+        elif op.name == "stablehlo.composite" and op.attributes["name"].value == "chlo.ragged_dot":
+            _replace(op, _call(op, op.attributes["decomposition"].value))
 
 
 def _rewrite_custom_call(module: Any, op: Any) -> None:
@@ -55,11 +57,12 @@ def _rewrite_custom_call(module: Any, op: Any) -> None:
     if target in _UNSUPPORTED:
         raise UnsupportedError(_UNSUPPORTED[target])
     if target in _IDENTITIES:
-        replacements = list(op.operands)
+        _replace(op, list(op.operands))
     elif target == "LuDecomposition":
-        replacements = _generic_lu(module, op)
-    else:
-        return
+        _replace(op, _generic_lu(module, op))
+
+
+def _replace(op: Any, replacements: list[Any]) -> None:
     for result, replacement in zip(op.results, replacements, strict=True):
         result.replace_all_uses_with(replacement)
     op.erase()
@@ -70,7 +73,10 @@ def _generic_lu(module: Any, op: Any) -> list[Any]:
     type_ = op.operands[0].type
     operand = jax.ShapeDtypeStruct(type_.shape, numpy_dtype(dtype_name(str(type_.element_type))))
     text = jax.jit(linalg._lu_python).trace(operand).lower(lowering_platforms=("tpu",)).as_text()
-    name = mlir.merge_mlir_modules(module, "lu", ir.Module.parse(text))
+    return _call(op, mlir.merge_mlir_modules(module, "lu", ir.Module.parse(text)))
+
+
+def _call(op: Any, name: str) -> list[Any]:
     with ir.InsertionPoint(op):
         call = func.CallOp(
             list(op.results.types), ir.FlatSymbolRefAttr.get(name), list(op.operands)

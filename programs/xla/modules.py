@@ -100,6 +100,10 @@ class Meshes:
         self._shardings: dict[Any, Sharding] = {}
 
     @property
+    def count(self) -> int:
+        return sum(bool(self.axes(mesh)) for mesh in self._meshes.values())
+
+    @property
     def reorder_devices(self) -> bool:
         return any(len(sdy.MeshAttr(mesh).device_ids) for mesh in self._meshes.values())
 

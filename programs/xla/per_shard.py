@@ -11,7 +11,7 @@ from byways.programs.xla import modules
 
 # On sharded values, only these are known to do the same on every shard with no attribute changed.
 _SHARD_BLIND = ELEMENTWISE | {"broadcast_in_dim", "dot_general", "reduce", "reshape", "transpose"}
-_DEVICE_AWARE = COLLECTIVES | {"all_slice", "partition_id", "replica_id", "custom_call"}
+_DEVICE_AWARE = COLLECTIVES | {"all_slice", "partition_id", "replica_id"}
 _SHARDY_OPS = ("sdy.mesh", "sdy.constant", "sdy.manual_computation", "sdy.return")
 
 
@@ -24,6 +24,7 @@ def single_shard_code(module: Any, program: Program) -> bytes | None:
         or meshes.reorder_devices
         or not all(map(_is_even, ports))
         or not all(map(_is_shard_blind, program.body.walk()))
+        or any(op.name == "stablehlo.custom_call" for op in ops)
         or any(op.name.startswith("sdy.") and op.name not in _SHARDY_OPS for op in ops)
         or any(map(_is_irregular, _all_shardings(ops)))
     ):

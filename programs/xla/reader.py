@@ -1,5 +1,6 @@
 """Reads a partitioned module into `cost.ir`."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,15 +16,23 @@ from byways.programs.dtypes import TOKEN, dtype_name
 from byways.programs.xla import modules
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
+_OWN_RULES = ("chlo.ragged_dot", "chlo.top_k")  # their decompositions are far slower
 _INTEGERS = ("dimension", "iota_dimension", "feature_group_count", "batch_group_count")
 _INTEGER_LISTS = (
     "broadcast_dimensions",
     "dimensions",
+    "edge_padding_low",
+    "start_indices",
+    "strides",
+    "window_strides",
     "permutation",
     "window_dimensions",
 )
 _AXIS_LISTS = ("gathering_axes", "slicing_axes", "reduction_axes", "reduce_scatter_axes", "params")
 _AXIS_REF = re.compile(r'"((?:[^"\\]|\\.)*)"(?::\((\d+)\)(\d+))?')
+_COST_ESTIMATE = re.compile(r'"cost_estimate": *(\{[^}]*\})')
+_MARKERS = ("LayoutConstraint", "Sharding", "xla_metadata")  # custom calls that return their input
+_ARGUMENT_NAME = re.compile(r'loc\("([^"]*)"\)')
 _FILE_LINE = re.compile(r'"([^"]+)":(\d+):\d+')
 
 _Scope = dict[Any, Tensor]  # by MLIR value
@@ -33,6 +42,8 @@ def read_program(module: Any) -> Program:
     """Partitions `module` in place, and reads it."""
     problem = modules.partition(module)
     caveats = (f"sharding and collectives, because {problem}",) if problem else ()
+    if modules.Meshes(module).count > 1:
+        caveats += ("communication between arrays that are sharded on different meshes",)
     return _Reader(module).program(caveats)
 
 
@@ -45,12 +56,18 @@ class _Reader:
         self._devices *= modules.integer(module.operation, "mhlo.num_replicas", 1)
         self._types: dict[Any, tuple[str, tuple[int, ...]]] = {}
         self._sources: dict[Any, str] = {}
+        self._seen: dict[Any, tuple[Tensor, ...]] = {}  # the results of this block's operations
 
     def program(self, caveats: tuple[str, ...]) -> Program:
         main = self._symbols["main"]
         signature = main.attributes["function_type"].value
         arguments = self._ports(main, "arg_attrs", signature.inputs)
         results = self._ports(main, "res_attrs", signature.results)
+        names = (_ARGUMENT_NAME.match(str(a.location)) for a in main.regions[0].blocks[0].arguments)
+        arguments = tuple(
+            replace(port, name=name[1] if name else "")
+            for port, name in zip(arguments, names, strict=True)
+        )
         body = self._block(main.regions[0].blocks[0], [port.tensor for port in arguments], {})
         attributes = self._module.operation.attributes
         name = attributes["sym_name"].value if "sym_name" in attributes else "main"
@@ -81,7 +98,9 @@ class _Reader:
 
     def _block(self, block: Any, arguments: Sequence[Tensor], outer: _Scope) -> Block:
         ops: list[Op] = []
+        seen_outside, self._seen = self._seen, {}
         results = self._inline(block, arguments, outer, ops)
+        self._seen = seen_outside
         return Block(tuple(arguments), tuple(ops), results)
 
     def _inline(
@@ -101,6 +120,8 @@ class _Reader:
         self, op: Any, inputs: tuple[Tensor, ...], scope: _Scope, ops: list[Op]
     ) -> tuple[Tensor, ...]:
         name, attributes = op.name, op.attributes
+        if name == "stablehlo.composite" and attributes["name"].value in _OWN_RULES:
+            name = attributes["name"].value
         if name in ("func.call", "stablehlo.composite"):
             callee = attributes["callee" if name == "func.call" else "decomposition"].value
             return self._inline(self._symbols[callee].regions[0].blocks[0], inputs, {}, ops)
@@ -116,7 +137,17 @@ class _Reader:
         if kind in ("while", "case", "if"):
             carried = [replace(tensor) for tensor in outputs] if kind == "while" else []
             blocks = tuple(self._block(region.blocks[0], carried, scope) for region in op.regions)
-        ops.append(Op(kind, inputs, outputs, self._attributes(op, kind), blocks, self._source(op)))
+        found = self._attributes(op, kind)
+        if kind == "custom_call":
+            kind = _custom_call_kind(found)
+        if not blocks and kind != "custom_call":  # XLA computes the same thing only once
+            combiner = "".join(inner.name for r in op.regions for inner in r.blocks[0].operations)
+            settings = (*(attributes[key] for key in attributes), *op.results.types)
+            if (
+                earlier := self._seen.setdefault((name, inputs, combiner, settings), outputs)
+            ) is not outputs:
+                return earlier
+        ops.append(Op(kind, inputs, outputs, found, blocks, self._source(op)))
         return outputs
 
     def _inline_region(
@@ -165,11 +196,20 @@ class _Reader:
             elif name == "dot_dimension_numbers":
                 numbers = stablehlo.DotDimensionNumbers(attributes[name])
                 found["contracting"] = tuple(numbers.lhs_contracting_dimensions)
-            elif name == "precision_config":
+                found["batching"] = tuple(numbers.lhs_batching_dimensions)
+            elif name == "backend_config" and isinstance(attributes[name], ir.StringAttr):
+                if match := _COST_ESTIMATE.search(attributes[name].value_bytes.decode("latin-1")):
+                    found["cost_estimate"] = json.loads(match[1])
+            elif name == "mhlo.frontend_attributes" and "_xla_buffer_placement" in attributes[name]:
+                found["placement"] = attributes[name]["_xla_buffer_placement"].value
+            elif name == "precision_config" and kind != "ragged_dot":
                 found["precision"] = stablehlo.PrecisionAttr(attributes[name][0]).value
             elif name == "dimension_numbers" and kind == "convolution":
                 numbers = stablehlo.ConvDimensionNumbers(attributes[name])
                 found["kernel_output_dimension"] = numbers.kernel_output_feature_dimension
+                sizes = (op.operands[1].type.shape[d] for d in numbers.kernel_spatial_dimensions)
+                window = dict(zip(numbers.input_spatial_dimensions, sizes, strict=True))
+                found["window_dimensions"] = [window.get(d, 1) for d in range(len(window) + 2)]
         return found
 
     def _named_axes(self, text: str, mesh: Any) -> tuple[Axis, ...]:
@@ -196,6 +236,16 @@ class _Reader:
             match = _FILE_LINE.search(str(location))
             self._sources[location] = f"{match[1]}:{match[2]}" if match else ""
         return self._sources[location]
+
+
+def _custom_call_kind(found: dict[str, Any]) -> str:
+    if found["target"] == "annotate_device_placement":
+        return "to_host" if "host" in found["placement"] else "to_device"
+    if found["target"] in _MARKERS:
+        return "view"
+    if found["target"] == "ragged_all_to_all" and "groups" in found:
+        return "ragged_all_to_all"
+    return "constant" if found["target"] == "AllocateBuffer" else "custom_call"
 
 
 def _minor_axes(axes: tuple[Axis, ...], parts: int) -> tuple[Axis, ...]:

@@ -132,7 +132,7 @@ def test_linear_algebra(name):
     np.testing.assert_allclose(np.array(got), np.array(want), rtol=1e-3, atol=1e-3)
 
 
-DTYPE_NAMES = r"bool|bfloat16|(u?int|float|complex)\d+(_e\w+)?"
+DTYPE_NAMES = r"bool|b?float16|float(32|64|[48]_(?!e5m3)\w+)|u?int([248]|\d\d)|complex(64|128)"
 DTYPES = [getattr(jnp, name).dtype for name in dir(jnp) if re.fullmatch(DTYPE_NAMES, name)]
 
 

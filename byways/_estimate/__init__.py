@@ -1,0 +1,1 @@
+"""Prices programs with no fleet and no Ray."""

@@ -1,0 +1,84 @@
+"""Chips that users define in a file. They are for estimates, and no measurement backs them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from byways.cluster.chips import GIB, MIB, Chip
+from byways.cluster.config import Section
+from byways.cluster.config_loader import read_yaml, validated
+from byways.cluster.errors import ConfigError
+from byways.cluster.slice_names import parse_slice
+from byways.cluster.topology import SliceShape
+from byways.cluster.tuning import Tuning
+
+_EXAMPLES = Path(__file__).parent / "chips"
+_Positive = Annotated[float, Field(ge=1e-3, le=1e9)]
+_Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class _ChipFile(Section):
+    version: Literal[1] = 1
+    name: str
+    bf16_tflops: _Positive
+    int8_tflops: _Positive | None = None
+    fp8_tflops: _Positive | None = None
+    vector_tflops: _Positive
+    matmul_tile: Annotated[int, Field(ge=8, le=4096)] = 128
+    matmul_efficiency: _Share = Tuning.mxu_efficiency
+    hbm_gib: _Positive
+    hbm_gb_per_second: _Positive
+    on_chip_mib: Annotated[float, Field(ge=1, le=1e6)]
+    domain_chips: Annotated[int, Field(ge=1, le=65_536)]
+    switch_gb_per_second: _Positive
+    pcie_gb_per_second: _Positive
+    dcn_gbps: _Positive
+    usd_per_hour: _Positive
+
+
+def read_chip(name: str, folder: Path = Path()) -> Chip | None:
+    """Reads a chip's file, or a shipped example by its name. None for any other name."""
+    example = _EXAMPLES / f"{name}.yaml"
+    if not name.endswith((".yaml", ".yml")) and not (name.isalnum() and example.exists()):
+        return None
+    path = example if name.isalnum() else folder / name
+    settings = read_yaml(path)
+    try:
+        spec = validated(_ChipFile, settings)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return Chip(
+        name=spec.name,
+        device_kind=spec.name,
+        cores=1,
+        devices=1,
+        torus_rank=0,
+        pod_chips=spec.domain_chips,
+        bf16_flops_per_second=spec.bf16_tflops * 1e12,
+        int8_flops_per_second=(spec.int8_tflops or spec.bf16_tflops) * 1e12,
+        fp8_flops_per_second=(spec.fp8_tflops or spec.bf16_tflops) * 1e12,
+        hbm_bytes=round(spec.hbm_gib * GIB),
+        hbm_bytes_per_second=spec.hbm_gb_per_second * 1e9,
+        ici_link_bytes_per_second=spec.switch_gb_per_second * 1e9,
+        pcie_bytes_per_second=spec.pcie_gb_per_second * 1e9,
+        dcn_gbps=spec.dcn_gbps,
+        mxu_size=spec.matmul_tile,
+        vmem_bytes=round(spec.on_chip_mib * MIB),
+        usable_hbm_bytes=round(spec.hbm_gib * GIB),
+        usd_per_hour=spec.usd_per_hour,
+        tuning=Tuning(spec.matmul_efficiency, spec.vector_tflops * 1e12),
+    )
+
+
+def slice_shape(name: str, folder: Path = Path()) -> SliceShape:
+    """A TPU slice's name, or a defined chip and a count, as in `gb200-64` or `mine.yaml-8`."""
+    stem, _, count = str(name).rpartition("-")
+    if (chip := read_chip(stem, folder)) is None:
+        try:
+            return parse_slice(str(name))
+        except ConfigError as error:
+            raise ConfigError(f"tpu is {name!r}: {error}") from None
+    if not (count.isdecimal() and 1 <= int(count) <= chip.pod_chips):
+        raise ConfigError(f"tpu is {name!r}; valid are {stem}-1 to {stem}-{chip.pod_chips}")
+    return SliceShape(chip, (int(count),))
