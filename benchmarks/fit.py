@@ -24,13 +24,16 @@ PRIORS = {chip: replace(ASSUMED, vector_ops_per_second=rate) for chip, rate in V
 # A parameter is the log of a constant's ratio to its prior.
 PARAMETERS = [(chip, name) for chip in PRIORS for name in NAMES[:PER_CHIP]]
 PARAMETERS += [(None, name) for name in NAMES[PER_CHIP:]]
-PULLS = np.array([0.3 if name in SHARES else 0.04 for _, name in PARAMETERS])
+_PULL = {"hbm_efficiency": 1.0, "vector_ops_per_second": 0.2, "overlap": 0.5}
+PULLS = np.array([_PULL.get(name, 0.3 if name in SHARES else 0.04) for _, name in PARAMETERS])
 CEILINGS = [-np.log(getattr(ASSUMED, n)) if n in SHARES else np.inf for _, n in PARAMETERS]
 
 
 def tunings(parameters: np.ndarray) -> dict[str, Tuning]:
     def of(chip: str) -> Tuning:
-        mine = [x for (owner, _), x in zip(PARAMETERS, parameters, strict=True) if owner in (chip, None)]
+        mine = [
+            x for (owner, _), x in zip(PARAMETERS, parameters, strict=True) if owner in (chip, None)
+        ]
         return Tuning(*(np.array(astuple(PRIORS[chip])) * np.exp(mine)).tolist())
 
     return {chip: of(chip) for chip in PRIORS}
@@ -84,7 +87,9 @@ def main() -> None:
     print("| Family left out | Rows | Mean error | Worst |\n|---|---|---|---|", flush=True)
     held_out = []
     for family in sorted({run.family for run in runs}):
-        rest = fit([case for case in cases if case.family != family], np.zeros(len(fitted)), rounds=3)
+        rest = fit(
+            [case for case in cases if case.family != family], np.zeros(len(fitted)), rounds=3
+        )
         errors = np.expm1(log_errors([run for run in runs if run.family == family], rest)).tolist()
         held_out += errors
         print(f"| {family} | {summarize(errors)} |", flush=True)

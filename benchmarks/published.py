@@ -27,8 +27,8 @@ from byways.programs.xla.lowering import lower
 
 DATA = Path(__file__).parent / "data"
 
-# Published: what timing from the host added to one v6e matmul that was also timed on the device.
-HOST_TIMING_SECONDS = 129e-6
+# Assumed: what timing from the host adds. The smallest host-timed rows take 119 to 150 us.
+HOST_TIMING_SECONDS = 115e-6
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _pricer(
 ) -> Callable[[Tuning], Price]:
     program, axes = lower(function, arguments)
     fused = Fused(program, fleet.chip)
-    placed = Collectives(devices or mesh_devices(fleet, axes), Links(fleet, NetworkConfig()))
+    placed = Collectives(devices or mesh_devices(fleet, axes), fleet)
 
     def price(tuning: Tuning) -> Price:
         shape = replace(fleet.shape, chip=replace(fleet.chip, tuning=tuning))
@@ -60,7 +60,9 @@ def _pricer(
 
 
 def _of_workload(name: str, group: str, family: str, job: Workload, seconds: float) -> Case:
-    return Case(name, group, family, job.fleet, seconds, _pricer(job.fleet, *job.function(job.mesh())))
+    return Case(
+        name, group, family, job.fleet, seconds, _pricer(job.fleet, *job.function(job.mesh()))
+    )
 
 
 def training_runs() -> list[Case]:
@@ -90,19 +92,31 @@ def _matmul(row: dict[str, str], value: float) -> Case:
     m, k, n = map(int, row["shape_or_bytes"].split("x"))
     given, made = (jnp.int8, jnp.int32) if row["dtype"] == "int8" else (jnp.bfloat16,) * 2
     shapes = jax.ShapeDtypeStruct((m, k), given), jax.ShapeDtypeStruct((k, n), given)
-    fleet, seconds = _one_device(row), value / 1e6 if row["unit"] == "us" else 2 * m * k * n / value / 1e12
+    fleet, seconds = (
+        _one_device(row),
+        value / 1e6 if row["unit"] == "us" else 2 * m * k * n / value / 1e12,
+    )
     price = _pricer(fleet, lambda a, b: jnp.dot(a, b, preferred_element_type=made), shapes, (0,))
-    return Case(row["id"], "matmul", "", fleet, seconds, price, HOST_TIMING_SECONDS * ("host" in row["id"]))
+    return Case(
+        row["id"], "matmul", "", fleet, seconds, price, HOST_TIMING_SECONDS * ("host" in row["id"])
+    )
 
 
 def _copy(row: dict[str, str], gb_per_second: float) -> Case:
     size_bytes, fleet = int(row["shape_or_bytes"]), _one_device(row)
-    price = _pricer(fleet, jnp.negative, (jax.ShapeDtypeStruct((size_bytes // 2048, 1024), jnp.bfloat16),), (0,))
+    price = _pricer(
+        fleet, jnp.negative, (jax.ShapeDtypeStruct((size_bytes // 2048, 1024), jnp.bfloat16),), (0,)
+    )
     return Case(row["id"], "copy", "", fleet, 2 * size_bytes / gb_per_second / 1e9, price)
 
 
 def _collective(
-    row: dict[str, str], fleet: Fleet, groups: np.ndarray, body: Callable, shard_bytes: int, seconds: float
+    row: dict[str, str],
+    fleet: Fleet,
+    groups: np.ndarray,
+    body: Callable,
+    shard_bytes: int,
+    seconds: float,
 ) -> Case:
     mesh = AbstractMesh(groups.shape, ("groups", "members"), (AxisType.Auto,) * 2)
     spec = P(("groups", "members"))
@@ -124,7 +138,9 @@ def _gather(row: dict[str, str], value: float) -> Case:
     else:  # a share of both links' rate, for large sizes
         shard_bytes = 2**22
         seconds = shard_bytes * (groups.shape[1] - 1) / (2 * 45e9 * value)
-    return _collective(row, fleet, groups, lambda x: jax.lax.all_gather(x, "members"), shard_bytes, seconds)
+    return _collective(
+        row, fleet, groups, lambda x: jax.lax.all_gather(x, "members"), shard_bytes, seconds
+    )
 
 
 def _reduce(row: dict[str, str], gb_per_second: float) -> Case:
@@ -134,7 +150,9 @@ def _reduce(row: dict[str, str], gb_per_second: float) -> Case:
     ids = np.arange(fleet.devices).reshape(slices, -1)
     groups = ids.T if slices > 1 else ids
     seconds = 2 * size_bytes * (1 - 1 / groups.shape[1]) / gb_per_second / 1e9
-    return _collective(row, fleet, groups, lambda x: jax.lax.psum(x, "members"), size_bytes, seconds)
+    return _collective(
+        row, fleet, groups, lambda x: jax.lax.psum(x, "members"), size_bytes, seconds
+    )
 
 
 def _decode(row: dict[str, str], steps_per_second: float) -> Case:

@@ -5,11 +5,16 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator
-from typing import SupportsFloat
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from byways._client import connection
 from byways.cluster.errors import BywaysError
+
+if TYPE_CHECKING:
+    from jax.sharding import AbstractMesh
+
+    from byways._estimate.result import Estimate
 
 _span_keys = itertools.count()
 
@@ -78,6 +83,43 @@ def record(name: str, value: SupportsFloat) -> None:
     number = float(value.item() if hasattr(value, "item") else value)
     if link := connection.current():
         link.call(kind="metric", name=name, value=number)
+
+
+def abstract_mesh(
+    tpu: str,
+    slices: int = 1,
+    ici: Mapping[str, int] | None = None,
+    dcn: Mapping[str, int] | None = None,
+) -> "AbstractMesh":
+    """A mesh over a whole fleet, with no devices, for the arguments of `estimate`.
+
+    Args:
+        tpu: The slice type, such as "v5e-16".
+        slices: How many slices.
+        ici: The axes within a slice, with the busiest last. One size may be -1, for the rest.
+        dcn: The axes across slices. An axis may be in both, and its size is then the product.
+    """
+    from byways._estimate.custom_chip import make_fleet
+    from byways._estimate.mesh import make_mesh
+
+    return make_mesh(make_fleet(tpu, slices), ici or {}, dcn or {})
+
+
+def estimate(
+    function: Callable[..., Any], *arguments: Any, tpu: str, slices: int = 1
+) -> "Estimate":
+    """Predicts the time and HBM of one call. It starts no fleet and computes nothing.
+
+    Args:
+        function: A jitted function.
+        arguments: Trees of `jax.ShapeDtypeStruct`, sharded over an `abstract_mesh` of the same fleet.
+        tpu: The slice type, such as "v5e-16".
+        slices: How many slices.
+    """
+    from byways._estimate.custom_chip import make_fleet
+    from byways._estimate.result import estimate_function
+
+    return estimate_function(function, arguments, make_fleet(tpu, slices))
 
 
 def _check_name(function: str, name: object) -> None:

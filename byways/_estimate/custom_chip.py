@@ -10,9 +10,10 @@ from byways.cluster.config import Section
 from byways.cluster.config_loader import read_yaml, validated
 from byways.cluster.errors import ConfigError
 from byways.cluster.slice_names import parse_slice
-from byways.cluster.topology import SliceShape
+from byways.cluster.topology import Fleet, SliceShape
 from byways.cluster.tuning import Tuning
 
+_MAX_SLICES = 4096
 _EXAMPLES = Path(__file__).parent / "chips"
 _Positive = Annotated[float, Field(ge=1e-3, le=1e9)]
 _Share = Annotated[float, Field(gt=0, le=1)]
@@ -71,7 +72,13 @@ def read_chip(name: str, folder: Path = Path()) -> Chip | None:
     )
 
 
-def slice_shape(name: str, folder: Path = Path()) -> SliceShape:
+def make_fleet(tpu: str, slices: int, folder: Path = Path()) -> Fleet:
+    if isinstance(slices, bool) or not isinstance(slices, int) or not 1 <= slices <= _MAX_SLICES:
+        raise ConfigError(f"slices is {slices!r}; valid are whole numbers from 1 to {_MAX_SLICES}")
+    return Fleet(_slice_shape(tpu, folder), slices)
+
+
+def _slice_shape(name: str, folder: Path) -> SliceShape:
     """A TPU slice's name, or a defined chip and a count, as in `gb200-64` or `mine.yaml-8`."""
     stem, _, count = str(name).rpartition("-")
     if (chip := read_chip(stem, folder)) is None:

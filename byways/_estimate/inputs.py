@@ -9,12 +9,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from byways._estimate.custom_chip import slice_shape
+from byways._estimate.custom_chip import make_fleet
 from byways._estimate.workload import Task, Workload
 from byways.cluster.config import Section
 from byways.cluster.config_loader import read_yaml, validated
 from byways.cluster.errors import ConfigError
-from byways.cluster.topology import Fleet
 from byways.programs.models.architecture import AXES, PRESETS, Architecture, Recipe, TensorName
 
 _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -30,7 +29,7 @@ class _Job(Section):
     version: Literal[1] = 1
     task: Task = "train"
     tpu: str
-    slices: Annotated[int, Field(ge=1, le=4096)] = 1
+    slices: int = 1
     ici: dict[str, int] | None = None
     dcn: dict[str, int] | None = None
     seq_len: _Count
@@ -79,7 +78,7 @@ def make_workload(settings: Mapping[str, Any], folder: Path = Path()) -> Workloa
     name = given.get("model")
     base = asdict(preset(name)) if str(name) in PRESETS or "layers" not in given else {}
     job = validated(_Job, base | given)
-    fleet = Fleet(slice_shape(job.tpu, folder), job.slices)
+    fleet = make_fleet(job.tpu, job.slices, folder)
     values = job.model_dump()
     values["weight_dtype"] = job.weight_dtype or ("f32" if job.task == "train" else "bf16")
     arch, recipe = ({f.name: values[f.name] for f in fields(c)} for c in (Architecture, Recipe))
@@ -92,9 +91,11 @@ def make_workload(settings: Mapping[str, Any], folder: Path = Path()) -> Workloa
         )
     ici = {"fsdp" if job.task == "train" else "tp": -1} if job.ici is None else job.ici
     dcn = {"dp": -1} if job.dcn is None else job.dcn
-    return Workload(
+    workload = Workload(
         fleet, Architecture(**arch), Recipe(**recipe), ici, dcn, round(batch), job.seq_len, job.task
     )
+    workload.check(workload.mesh())
+    return workload
 
 
 def _check(job: _Job) -> None:

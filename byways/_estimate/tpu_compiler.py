@@ -3,13 +3,15 @@
 import importlib.util
 import os
 import re
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from byways._estimate.mesh import mesh_devices
 from byways._estimate.workload import Workload
@@ -25,7 +27,7 @@ class CompiledMemory:
     fits: bool
 
 
-def compiler_devices(fleet: Fleet) -> list[Any]:
+def _compiler_devices(fleet: Fleet) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
         raise UnsupportedError(
             "--tpu-compiler needs libtpu, on Linux x86-64; pip install 'byways[tpu-compiler]'"
@@ -45,24 +47,37 @@ def compiler_devices(fleet: Fleet) -> list[Any]:
     return list(topology.devices)
 
 
+def compiler_mesh(fleet: Fleet, abstract: AbstractMesh) -> Mesh:
+    devices = _compiler_devices(fleet)
+    at = {(getattr(d, "slice_index", 0), *d.coords, d.core_on_chip): d for d in devices}
+    order = mesh_devices(fleet, abstract.shape)
+    chosen = [at[fleet.slice_of(i), *fleet.coords_of(i), i % fleet.chip.devices] for i in order]
+    return Mesh(np.reshape(chosen, abstract.axis_sizes), abstract.axis_names)
+
+
 def compiled_memory(function: Any, arguments: tuple[Any, ...]) -> CompiledMemory:
-    """`arguments` must be sharded over `compiler_devices`."""
-    try:
-        stats = function.lower(*arguments).compile().memory_analysis()
-    except jax.errors.JaxRuntimeError as error:
-        text = str(error)
-        used = re.search(r"(?:[Uu]sed|usage >=|temporaries \() ?([\d.]+)([KMGT])", text)
-        if "RESOURCE_EXHAUSTED" in text and "hbm" in text.lower() and used:
-            return CompiledMemory(round(float(used[1]) * _UNITS[used[2]]), fits=False)
-        raise UnsupportedError(f"the TPU compiler refused the program: {text[:600]}") from None
-    return CompiledMemory(stats.peak_memory_in_bytes, fits=True)
+    """`arguments` must be sharded over a `compiler_mesh`.
+
+    It reads the compiler's own report. `memory_analysis()` will not do: its peak mixes in host
+    memory, and its sizes add up to more than is allocated.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            function.lower(*arguments).compile(
+                {"xla_dump_to": folder, "xla_dump_hlo_as_text": True}
+            )
+        except jax.errors.JaxRuntimeError as error:
+            used = re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])", text := str(error))
+            if "RESOURCE_EXHAUSTED" in text and "hbm" in text.lower() and used:
+                return CompiledMemory(round(float(used[1]) * _UNITS[used[2]]), fits=False)
+            raise UnsupportedError(f"the TPU compiler refused the program: {text[:600]}") from None
+        reports = "".join(
+            path.read_text() for path in Path(folder).glob("*memory-usage-report.txt")
+        )
+    if (total := re.search(r"\(color=0\)\s+Total bytes: (\d+)", reports)) is None:
+        raise UnsupportedError("this libtpu writes no memory report; libtpu 0.0.42 does")
+    return CompiledMemory(int(total[1]), fits=True)
 
 
 def workload_memory(workload: Workload) -> CompiledMemory:
-    abstract, devices = workload.mesh(), compiler_devices(workload.fleet)
-    order = mesh_devices(workload.fleet, abstract.shape)
-    place = {(getattr(d, "slice_index", 0), *d.coords, d.core_on_chip): d for d in devices}
-    fleet = workload.fleet
-    chosen = [place[fleet.slice_of(i), *fleet.coords_of(i), i % fleet.chip.devices] for i in order]
-    mesh = Mesh(np.reshape(chosen, abstract.axis_sizes), abstract.axis_names)
-    return compiled_memory(*workload.function(mesh))
+    return compiled_memory(*workload.function(compiler_mesh(workload.fleet, workload.mesh())))

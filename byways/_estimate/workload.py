@@ -50,7 +50,7 @@ class Workload:
     def function(self, mesh: Mesh | AbstractMesh) -> tuple[Any, tuple[Any, ...]]:
         """One step as a jitted function, and the shapes of its arguments."""
         model = Model(self.arch, self.recipe, mesh)
-        self.check(model)
+        self.check(mesh)
 
         def integers(*shape: int) -> jax.ShapeDtypeStruct:
             sharding = model.sharding(*(BATCH, "context")[: len(shape)])
@@ -71,9 +71,9 @@ class Workload:
         step = jax.jit(partial(decoding.decode, model), donate_argnums=1)
         return step, (weights, cache, integers(self.batch), integers())
 
-    def check(self, model: Model) -> None:
+    def check(self, mesh: Mesh | AbstractMesh) -> None:
         """Refuses what does not divide, naming both numbers and a way out."""
-        arch, size = self.arch, model.size
+        arch, size = self.arch, Model(self.arch, self.recipe, mesh).size
         if self.task != "train" and size("context") > 1:
             raise ConfigError(f"context is {size('context')}, but {self.task} needs context: 1")
         if self.task == "train" and self.recipe.weight_dtype == "int8":

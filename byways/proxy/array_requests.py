@@ -15,6 +15,7 @@ from byways.programs.instructions import Parcel
 from byways.programs.placement import owned_positions
 from byways.programs.tiling import cut_box
 from byways.proxy import skipping, wire
+from byways.proxy.accounts import admit_arrays, buffer_for
 from byways.proxy.arrays import Array, Spec
 from byways.proxy.context import Client, Pending, then
 from byways.proxy.dispatcher import Outcome
@@ -28,10 +29,12 @@ def transfer(
     client: Client, sources: Sequence[Array], targets: Mapping[int, Spec], reshard: bool
 ) -> None:
     """Moves `sources` as one flow. `targets` gives each result's handle and place."""
+    admit_arrays(client.service, "a transfer", targets.values())
     moves = []
     for source, (handle, spec) in zip(sources, targets.items(), strict=True):
         value, real = client.dispatcher.new_id(), client.arrays.is_real(source)
         client.arrays.create(handle, spec, value, real)
+        client.service.ledger.hold(value, spec.devices, buffer_for(spec, "from a transfer"))
         place = (spec.tiling, spec.devices, spec.in_host_memory)
         moves.append(graph.Move(source.located, value, *place, bits(spec.dtype) / 8, reshard, real))
     if moves:
@@ -49,12 +52,13 @@ class ArrayRequests:
 
     def make_arrays_from_host_buffer_shards(self, request: Message, response: Message) -> None:
         handles = self._client.result_handles(request.array_handles, len(request.specs))
-        for handle, part in zip(handles, request.specs, strict=True):
-            shards = {}
+        taken: list[dict[int, NDArray[Any]]] = [{} for _ in handles]  # all, before any can fail
+        for shards, part in zip(taken, request.specs, strict=True):
             for buffer, positions in zip(
                 part.host_buffers, part.addressable_shard_indices, strict=True
             ):
                 shards.update(dict.fromkeys(positions.indices, self._take_upload(buffer)))
+        for handle, part, shards in zip(handles, request.specs, taken, strict=True):
             self._upload(handle, wire.read_spec(part.array_spec), shards)
         response.array_handles.extend(handles)
 
@@ -164,6 +168,8 @@ class ArrayRequests:
 
     def _upload(self, handle: int, spec: Spec, shards: Mapping[int, NDArray[Any]]) -> None:
         service, value = self._client.service, self._client.dispatcher.new_id()
+        admit_arrays(service, "an upload", [spec])
+        service.ledger.hold(value, spec.devices, buffer_for(spec, "from an upload"))
         real = not (service.shapes_only and skipping.is_large_array(spec))
         host_of = service.config.hardware.host_of
         copies = len({(host_of(spec.devices[i]), id(shard)) for i, shard in shards.items()})

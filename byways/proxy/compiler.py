@@ -10,12 +10,14 @@ from byways.cluster.network.links import Links
 from byways.cluster.topology import Devices
 from byways.programs import graph
 from byways.programs.cost.ir import Port, Program
+from byways.programs.cost.memory import Buffer
 from byways.programs.cost.price import Price, price_program
 from byways.programs.placement import owned_positions, running_hosts
 from byways.programs.xla import modules, shardings
 from byways.programs.xla.per_shard import single_shard_code
 from byways.programs.xla.reader import read_program
 from byways.proxy import skipping
+from byways.proxy.accounts import buffer_for
 from byways.proxy.arrays import Spec
 from byways.proxy.context import Service
 from byways.proxy.protocol import Message, message_type
@@ -37,6 +39,7 @@ class Executable:
     argument_shardings: list[bytes]
     result_shardings: list[bytes]
     result_specs: tuple[Spec, ...]
+    result_buffers: tuple[Buffer, ...]
     real: bool
 
 
@@ -74,7 +77,13 @@ def compile_program(service: Service, code: bytes, options: Message) -> Executab
         for port, sharding in zip(program.results, results, strict=True)
     )
     ports = program.arguments, program.results
-    return Executable(load, code, *ports, price, arguments, results, specs, chosen is not None)
+    sources = {tensor: op.source for op in program.body.ops for tensor in op.outputs}
+    buffers = tuple(
+        buffer_for(spec, f"from {program.name} {sources.get(tensor, '')}".rstrip())
+        for spec, tensor in zip(specs, program.body.results, strict=True)
+    )
+    real = chosen is not None
+    return Executable(load, code, *ports, price, arguments, results, specs, buffers, real)
 
 
 def _compile_on_hosts(

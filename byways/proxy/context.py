@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from byways.cluster.config import Config
 from byways.programs import graph
+from byways.programs.ledger import Ledger
 from byways.proxy.arrays import Array, ArrayTable
 from byways.proxy.buffers import HostBuffers
 from byways.proxy.dispatcher import Backend, Dispatcher, Outcome
@@ -29,6 +30,10 @@ class Service:
     dispatcher: Dispatcher
     recorder: Recorder
 
+    @property
+    def ledger(self) -> Ledger:
+        return self.recorder.ledger
+
 
 class Client:
     """One client's state. Only the thread that reads its requests changes it."""
@@ -36,7 +41,7 @@ class Client:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.dispatcher = service.dispatcher
-        self.arrays = ArrayTable(service.dispatcher.add)
+        self.arrays = ArrayTable(self._free)
         self.buffers = HostBuffers()
         self._handles = itertools.count(2**62)  # the client counts up from 1 in the same space
 
@@ -50,6 +55,16 @@ class Client:
     def wait(self, arrays: Iterable[Array], timed: bool = True) -> Future[Outcome]:
         values = tuple(dict.fromkeys(graph.value_ids(*(array.operand for array in arrays))))
         return self.dispatcher.ask(graph.Wait(self.dispatcher.new_id(), values, timed))
+
+    def donate(self, handles: list[int]) -> None:
+        """Releases their HBM even if the client has yet to forget some views of their shards."""
+        arrays = [self.arrays[handle] for handle in handles]
+        self.service.ledger.release(a.operand for a in arrays if isinstance(a.operand, int))
+        self.arrays.delete(handles)
+
+    def _free(self, node: graph.Free) -> None:
+        self.service.ledger.release(node.values)
+        self.dispatcher.add(node)
 
 
 def then(future: Future[_T], finish: Callable[[_T], None]) -> Future[None]:

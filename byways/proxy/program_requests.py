@@ -6,8 +6,11 @@ from concurrent.futures import Future
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs import graph
+from byways.programs.cost.memory import Memory
+from byways.programs.ledger import Demand
 from byways.programs.xla import modules
 from byways.proxy import wire
+from byways.proxy.accounts import admit
 from byways.proxy.array_requests import transfer
 from byways.proxy.arrays import Array, Spec
 from byways.proxy.compiler import Executable, assigned_devices, compile_program
@@ -65,15 +68,15 @@ class ProgramRequests:
 
     def loaded_executable_metadata(self, request: Message, response: Message) -> None:
         program = self._program(request)
-        no_stats = "Byways does not model a program's memory"
-        RequestError("UNIMPLEMENTED", no_stats).fill(response.compiled_memory_stats_error)
         response.donated_input_indices.SetInParent()
         kinds = response.output_memory_kinds.memory_kind_lists.add().memory_kinds
         if isinstance(program, Reshard):
             kinds.extend(program.memory_kinds)
-            for error in (response.parameter_layouts_error, response.output_layouts_error):
-                RequestError("UNIMPLEMENTED", "a plugin program has no layouts").fill(error)
+            for part in ("parameter_layouts", "output_layouts", "compiled_memory_stats"):
+                error = RequestError("UNIMPLEMENTED", f"a plugin program has no {part}")
+                error.fill(getattr(response, f"{part}_error"))
             return
+        _write_memory(response.compiled_memory_stats, program.price.memory)
         kinds.extend(port.memory_kind for port in program.results)
         donated = (i for i, port in enumerate(program.arguments) if port.donated)
         response.donated_input_indices.donated_input_indices.extend(donated)
@@ -97,6 +100,7 @@ class ProgramRequests:
     def loaded_executable_execute(self, request: Message, response: Message) -> None:
         program, client = self._program(request), self._client
         arguments = [client.arrays[handle] for handle in request.args_handles]
+        kept = set(request.execute_options.non_donatable_input_indices)
         specs: Sequence[Spec]
         if isinstance(program, Reshard):
             specs = program.result_specs(arguments)
@@ -106,10 +110,9 @@ class ProgramRequests:
         else:
             specs = program.result_specs
             handles = client.result_handles(request.result_array_handle, len(specs))
-            self._compute(program, arguments, handles)
             donated = {i for i, port in enumerate(program.arguments) if port.donated}
-        donated -= set(request.execute_options.non_donatable_input_indices)
-        client.arrays.delete(request.args_handles[i] for i in sorted(donated))
+            self._compute(program, arguments, handles, donating=bool(donated - kept))
+        client.donate([request.args_handles[i] for i in sorted(donated - kept)])
         if not request.result_array_handle:  # a first run, from which the client learns the specs
             for handle, spec, sharding in zip(
                 handles, specs, program.result_shardings, strict=True
@@ -166,14 +169,20 @@ class ProgramRequests:
         for handle in list(self._programs):
             self._unload(handle)
 
-    def _compute(self, program: Executable, arguments: list[Array], handles: list[int]) -> None:
-        client = self._client
+    def _compute(
+        self, program: Executable, arguments: list[Array], handles: list[int], donating: bool
+    ) -> None:
+        client, memory, devices = self._client, program.price.memory, program.load.devices
+        scratch = memory.alias_bytes * donating, memory.temporary_bytes, memory.largest_temporaries
+        admit(self._service, Demand(program.load.name, devices, program.result_buffers, *scratch))
         real = program.real and client.arrays.is_real(*arguments)
         outputs = tuple(client.dispatcher.new_id() for _ in handles)
         inputs = tuple(array.operand for array in arguments)
         client.dispatcher.add(graph.Compute(program.load.program, inputs, outputs, real))
         for handle, spec, value in zip(handles, program.result_specs, outputs, strict=True):
             client.arrays.create(handle, spec, value, real)
+        for value, buffer in zip(outputs, program.result_buffers, strict=True):
+            self._service.ledger.hold(value, devices, buffer)
         if not real:
             self._service.recorder.count_skipped_run()
 
@@ -190,3 +199,14 @@ class ProgramRequests:
         if isinstance(program := self._program(request), Reshard):
             raise UnsupportedError("a plugin program has no text or cost; see the run's trace")
         return program
+
+
+def _write_memory(stats: Message, memory: Memory) -> None:
+    stats.SetInParent()
+    stats.argument_size_in_bytes = memory.argument_bytes
+    stats.output_size_in_bytes = memory.result_bytes
+    stats.alias_size_in_bytes = memory.alias_bytes
+    stats.temp_size_in_bytes = memory.temporary_bytes
+    stats.peak_memory_in_bytes = memory.peak_bytes
+    stats.host_argument_size_in_bytes = memory.host_argument_bytes
+    stats.host_output_size_in_bytes = memory.host_result_bytes

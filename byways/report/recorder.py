@@ -3,12 +3,15 @@
 import json
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from byways.cluster.config import Config
 from byways.programs.cost.price import Price
 from byways.programs.graph import Receipt
+from byways.programs.ledger import Ledger, Verdict
+from byways.report.diagnosis import diagnose
 from byways.report.event_table import EventTable
 from byways.report.summary import SCHEMA, Totals
 from byways.report.trace import Trace
@@ -27,8 +30,9 @@ class Recorder:
             (out / "summary.json").unlink(missing_ok=True)  # it would describe another run's events
             self._files += [EventTable(out / "events.parquet")]
             self._files += [Trace(out / "trace.json.gz", config.hardware)]
-        self._unpriced: set[str] = set()
-        self._assumed: set[str] = set()
+        self.ledger = Ledger(config.hardware)
+        self._prices: dict[str, list[Price]] = defaultdict(list)  # of each compile, by name
+        self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
         self._skipped_runs = self._zero_reads = 0
         self.clock_ns = self.program_runs = 0
 
@@ -47,8 +51,11 @@ class Recorder:
 
     def note_price(self, program: str, price: Price) -> None:
         with self._lock:
-            self._unpriced.update(f"{program}: {note}" for note in price.unpriced)
-            self._assumed.update(f"{program}: {note}" for note in price.assumed)
+            self._prices[program].append(price)
+
+    def note_hbm(self, name: str, verdict: Verdict, reason: str) -> None:
+        with self._lock:
+            self._hbm_warnings.setdefault((name, verdict), reason)
 
     def count_skipped_run(self) -> None:
         self._skipped_runs += 1
@@ -60,15 +67,21 @@ class Recorder:
         """Completes the files, and returns the summary."""
         with self._lock:
             files, self._files = self._files, []
+            totals = self._totals.summary(self.clock_ns)
+            for part, peak_bytes in zip(totals["slices"], self.ledger.peaks_bytes(), strict=True):
+                part["hbm_peak_bytes"] = peak_bytes
             summary = {
                 "schema": SCHEMA,
                 "fleet": self._config.hardware.describe(),
                 "exit_status": exit_status,
                 "fleet_error": fleet_error,
                 "wall_seconds": self.wall_seconds,
-                **self._totals.summary(self.clock_ns),
-                "unpriced": sorted(self._unpriced),
-                "assumed": sorted(self._assumed),
+                **totals,
+                **diagnose(totals, self._prices),
+                "hbm_warnings": [
+                    {"verdict": verdict, "reason": reason}
+                    for (_, verdict), reason in self._hbm_warnings.items()
+                ],
                 "shapes_only": self._shapes_only,
                 "skipped_runs": self._skipped_runs,
                 "zero_reads": self._zero_reads,

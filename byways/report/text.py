@@ -1,14 +1,15 @@
 """The short table that ends a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import RenderableType
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from byways.cluster.topology import counted
+from byways.programs.ledger import size_text
 
 _MAX_ROWS = 6
 _MAX_NOTES = 4
@@ -21,6 +22,16 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """To stdout, and as wide as it needs: a cut-off figure would mislead."""
+    table = Table(titles[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in titles[1:]:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=1000).print(table)
+
+
 def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
     if summary["computations"] or summary["transfers"]:
         yield _table(summary)
@@ -29,6 +40,12 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
         f"Simulated {duration(summary['simulated_seconds'])} "
         f"in {duration(summary['wall_seconds'])} of wall time. Slices busy: {busy}."
     )
+    peak_bytes = max(part["hbm_peak_bytes"] for part in summary["slices"])
+    yield Text(f"Peak HBM on a device: {size_text(peak_bytes)}. {summary['bottleneck']}")
+    for warning in summary["hbm_warnings"][:_MAX_NOTES]:
+        yield Text(
+            f"HBM {warning['verdict']}: {warning['reason'].partition('. ')[0]}", style="yellow"
+        )
     if summary["shapes_only"]:
         yield Text(
             f"Shapes only: {counted(summary['skipped_runs'], 'program run')} timed but not "

@@ -133,8 +133,8 @@ def price_permute(traffic: Traffic, links: Links) -> Communication:
 class Collectives:
     """Prices the collectives of programs on these devices, remembering where each group lies."""
 
-    def __init__(self, devices: Devices, links: Links) -> None:
-        self.devices, self._ids, self._fleet = devices, np.array(devices), links.fleet
+    def __init__(self, devices: Devices, fleet: Fleet) -> None:
+        self.devices, self._ids, self._fleet = devices, np.array(devices), fleet
         self._footprints: dict[Hashable, Footprint] = {}
 
     def price(self, op: Op, links: Links) -> tuple[Communication, Hashable]:

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from byways.programs.cost.fusion import Kernel, Plan
 from byways.programs.cost.ir import Port, Program, Tensor
-from byways.programs.cost.kinds import ELEMENTWISE, MATMULS, UPDATES
+from byways.programs.cost.kinds import ELEMENTWISE, MATMULS, UPDATES, VIEWS
 from byways.programs.dtypes import bits, size_bytes
 from byways.programs.tiling import Shape
 
@@ -132,12 +132,18 @@ def _peak(
                 spans[tensor] = [index, index]
             if owner in spans:
                 spans[owner][1] = max(spans[owner][1], last_use.get(tensor, index))
+    casts: dict[Tensor, Tensor] = {}
     housed = {origin.get(tensor, tensor): tensor for tensor in placed}
     buffers = {
         tensor: buffer_of(tensor, kernels[span[0]].root.source)
         for tensor, span in spans.items()
         if in_hbm(tensor) and housed.get(tensor) is not tensor
     }
+    for index, kernel in enumerate(kernels):
+        for stack, narrow, source in _hoisted_casts(kernel):
+            cast = casts.setdefault(stack, replace(stack, dtype=narrow))
+            spans.setdefault(cast, [index, index])[1] = index
+            buffers[cast] = buffer_of(cast, source)
     inner = [_inner_peak(kernel, in_hbm) for kernel in kernels]
     changes = [0] * (len(kernels) + 2)
     for tensor, buffer in buffers.items():
@@ -159,6 +165,28 @@ def _ends(spans: dict[Tensor, list[int]], owner: Tensor, index: int) -> bool:
 def _inner_peak(kernel: Kernel, in_hbm: Callable[[Tensor], bool]) -> list[Buffer]:
     peaks = (_peak(plan, in_hbm, plan.block.arguments, plan.block.results) for plan in kernel.plans)
     return max(peaks, key=_size, default=[])
+
+
+def _hoisted_casts(kernel: Kernel) -> Iterator[tuple[Tensor, str, str]]:
+    """Where a loop narrows each slice of a stack of weights, XLA narrows the whole stack first."""
+    if kernel.root.kind != "while":
+        return
+    body = kernel.root.blocks[1]
+    carried = zip(kernel.root.inputs, body.arguments, body.results, strict=True)
+    stacks = {inner: outer for outer, inner, result in carried if inner is result}
+    stacks |= {tensor: tensor for tensor in body.captured}
+    sliced: dict[Tensor, Tensor] = {}
+    for op in body.ops:
+        if op.kind == "dynamic_slice" and op.inputs[0] in stacks:
+            sliced[op.outputs[0]] = stacks[op.inputs[0]]
+        elif op.kind in VIEWS and op.inputs[0] in sliced:
+            sliced[op.outputs[0]] = sliced[op.inputs[0]]
+        elif (
+            op.kind == "convert"
+            and op.inputs[0] in sliced
+            and op.outputs[0].size_bytes < op.inputs[0].size_bytes
+        ):
+            yield sliced[op.inputs[0]], op.outputs[0].dtype, op.source
 
 
 def _views(kernel: Kernel) -> list[tuple[Tensor, Tensor]]:

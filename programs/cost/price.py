@@ -1,6 +1,5 @@
 """Prices a program: kernels on the core, with collectives and offloads overlapping them."""
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +16,8 @@ from byways.programs.cost.ir import Op, Program, Tensor
 from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, MATMULS, OFFLOADS, UPDATES
 from byways.programs.cost.memory import Memory, program_memory
 from byways.programs.cost.offload import tensors_on_host
-from byways.programs.cost.schedule import CORE, Task, play
+from byways.programs.cost.overlap import Step, prefetch, waits_of
+from byways.programs.cost.schedule import CORE
 from byways.programs.cost.simplify import simplify
 from byways.programs.cost.work import Work, is_modelled, work_of
 from byways.programs.graph import GangPrice
@@ -103,7 +103,7 @@ class Fused:
 
 
 def price_program(program: Program, devices: Devices, links: Links) -> Price:
-    return price_fused(Fused(program, links.fleet.chip), Collectives(devices, links), links)
+    return price_fused(Fused(program, links.fleet.chip), Collectives(devices, links.fleet), links)
 
 
 def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
@@ -156,20 +156,12 @@ class _Totals(dict[Hashable, float]):
         return sum(self[part] for part in ("mxu", "memory", "ici", "dcn", "dcn_stall", "host"))
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A kernel passes through one or more queues in turn."""
-
-    queue: Hashable | None
-    seconds: float = 0
-    medium: str = ""
-    prefetch_seconds: float = 0
-
-
 class _Pricer:
     def __init__(self, fused: Fused, collectives: Collectives, links: Links) -> None:
         self._fused, self._collectives, self._links = fused, collectives, links
         self._chip = links.fleet.chip
+        staged_bytes = self._chip.vmem_bytes * _VMEM_SHARE
+        self._prefetch_limit_seconds = staged_bytes / self._chip.device_hbm_bytes_per_second
         self.unpriced: dict[str, None] = {}
         self.assumed: dict[str, None] = {}
 
@@ -180,35 +172,34 @@ class _Pricer:
                 known[op.outputs[0]] = value
         once, total = _Totals(), _Totals()
         steps = [self._kernel(kernel, plan, known, once) for kernel in plan.kernels]
+        once["memory"] -= prefetch(steps, trips, self._prefetch_limit_seconds)
         total.add(once, trips)
-        transfers = Counter[str]()
+        transfers = _Totals()
         for step in (s for parts in steps for s in parts if s.queue not in (None, CORE)):
-            transfers[step.medium] += step.seconds * trips  # type: ignore[assignment]
+            transfers[step.medium] += step.seconds * trips
         if transfers and trips:
-            waits = _waits(plan, steps, trips)
+            waits = waits_of(plan, steps, trips, self._prefetch_limit_seconds)
             total.add(waits)
             for medium in ("ici", "host"):  # these take cycles and HBM bandwidth from the core
                 hidden_seconds = min(
-                    max(transfers[medium] - waits[medium], 0), once.seconds * trips
+                    max(transfers[medium] - waits.get(medium, 0), 0), once.seconds * trips
                 )
                 total[medium] += hidden_seconds * (1 - self._chip.tuning.overlap)
         return total
 
-    def _kernel(
-        self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals
-    ) -> list[_Step]:
+    def _kernel(self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals) -> list[Step]:
         root, fused = kernel.root, self._fused
         if root.blocks:
             total.add(inner := self._control_flow(kernel, known))
-            return [_Step(CORE, inner.seconds)]
+            return [Step(CORE, inner.seconds)]
         if root.kind in COLLECTIVES:
             return self._collective(root, total)
         if root.kind in OFFLOADS and (root.inputs[0] in fused.on_host) != (root.kind == "to_host"):
             rate = self._chip.pcie_bytes_per_second / self._chip.devices
             total[root.kind, root.source] += (seconds := root.inputs[0].size_bytes / rate)
-            return [_Step(root.kind, seconds, "host")]
+            return [Step(root.kind, seconds, "host")]
         if self._is_free(kernel):
-            return [_Step(None)]
+            return [Step(None)]
         if not is_modelled(root):
             name = root.attributes.get("target", root.kind)
             name = "a Pallas kernel with no cost_estimate" if name == "tpu_custom_call" else name
@@ -226,7 +217,7 @@ class _Pricer:
         scalar = all(t.size_bytes <= _TINY_BYTES for t in (*kernel.inputs, *root.outputs))
         return scalar or (bool(root.outputs) and root.outputs[0] in self._fused.on_host)
 
-    def _compute(self, kernel: Kernel, plan: Plan, total: _Totals) -> _Step:
+    def _compute(self, kernel: Kernel, plan: Plan, total: _Totals) -> Step:
         chip, work = self._chip, self._fused.work(kernel)
         seconds, mxu_seconds = work.seconds(chip), work.mxu_seconds(chip)
         main = next((op for op in kernel.ops if op.kind in MATMULS), kernel.root)
@@ -242,16 +233,17 @@ class _Pricer:
             total["starved"] += max(
                 work.hbm_bytes / chip.device_hbm_bytes_per_second - mxu_seconds, 0
             )
-        # Weights can be fetched into VMEM while the core waits for a collective.
         given = (t for t in kernel.inputs if t in plan.block.given and self._fused.in_hbm(t))
         early_bytes = sum(tensor.size_bytes * kernel.shares[tensor] for tensor in given)
+        early_bytes += kernel.root.inputs[1].size_bytes if kernel.root.kind in UPDATES else 0
         early_bytes = min(early_bytes, work.hbm_bytes, chip.vmem_bytes * _VMEM_SHARE)
-        return _Step(CORE, seconds, prefetch_seconds=seconds - work.seconds(chip, early_bytes))
+        spare_seconds = seconds - work.hbm_bytes / chip.device_hbm_bytes_per_second
+        return Step(CORE, seconds, "", seconds - work.seconds(chip, early_bytes), spare_seconds)
 
-    def _collective(self, op: Op, total: _Totals) -> list[_Step]:
+    def _collective(self, op: Op, total: _Totals) -> list[Step]:
         links, tuning = self._links, self._chip.tuning
         cost, route = self._collectives.price(op, links)
-        steps = [_Step(route, cost.ici_seconds, "ici") if cost.ici_seconds else _Step(None)]
+        steps = [Step(route, cost.ici_seconds, "ici") if cost.ici_seconds else Step(None)]
         if cost.dcn_rounds:
             size_bytes = cost.dcn_bytes / tuning.dcn_efficiency  # as the NIC is held for
             wire_seconds = size_bytes / links.dcn_device_bytes_per_second
@@ -259,7 +251,7 @@ class _Pricer:
             total.add(
                 {"dcn_bytes": size_bytes, "dcn_wire": wire_seconds, "dcn_stall": stall_seconds}
             )
-            steps += [_Step(CORE, stall_seconds), _Step("dcn", wire_seconds, "dcn")]
+            steps += [Step(CORE, stall_seconds), Step("dcn", wire_seconds, "dcn")]
         name = f"{op.kind} over DCN" if cost.dcn_rounds else op.kind
         total[name, op.source] += sum(step.seconds for step in steps)
         return steps
@@ -283,40 +275,3 @@ class _Pricer:
 
     def _note(self, notes: dict[str, None], text: str, op: Op) -> None:
         notes[f"{text} ({op.source})" if op.source else text] = None
-
-
-def _waits(plan: Plan, steps: list[list[_Step]], trips: int) -> _Totals:
-    """A loop's transfers overlap its neighbouring trips, so later trips cost what a third adds."""
-    waits = _Totals()
-    if trips <= 3:
-        waits.add(play(_tasks(plan, steps, trips)))
-    else:
-        waits.add(play(_tasks(plan, steps, 3)), trips - 2)
-        waits.add(play(_tasks(plan, steps, 2)), 3 - trips)
-    # What one medium seems to win is only a wait that the extra trip blamed on another.
-    net, lost = sum(waits.values()), sum(max(seconds, 0) for seconds in waits.values())
-    return _Totals({m: max(s, 0) * max(net, 0) / lost for m, s in waits.items() if lost})
-
-
-def _tasks(plan: Plan, steps: list[list[_Step]], trips: int) -> list[Task]:
-    block, tasks = plan.block, list[Task]()
-    pairs = list(zip(plan.kernels, steps, strict=True))
-    sent: set[Tensor] = set()
-    for kernel, parts in reversed(pairs):
-        if parts[0].queue != CORE and (parts[0].queue or not sent.isdisjoint(kernel.root.outputs)):
-            sent.update(kernel.inputs)
-    makers: dict[Tensor, int] = {}
-    for _ in range(trips):
-        for kernel, parts in pairs:
-            after = tuple({makers[tensor] for tensor in kernel.inputs if tensor in makers})
-            urgent = len(parts) > 1 or not sent.isdisjoint(kernel.root.outputs)
-            for step in parts:
-                first = urgent and step.queue == CORE
-                tasks.append(
-                    Task(step.queue, step.seconds, after, step.medium, step.prefetch_seconds, first)
-                )
-                after = (len(tasks) - 1,)
-            makers.update(dict.fromkeys(kernel.root.outputs, len(tasks) - 1))
-        carried = zip(block.arguments, block.results, strict=False)
-        makers = {argument: makers[result] for argument, result in carried if result in makers}
-    return tasks

@@ -20,7 +20,7 @@ class Task:
     urgent: bool = False  # a transfer waits for it
 
 
-def play(tasks: Sequence[Task]) -> dict[str, float]:
+def play(tasks: Sequence[Task], prefetch_limit_seconds: float) -> dict[str, float]:
     """Returns the core's idle seconds by medium, less what prefetching wins back.
 
     Each queue runs one task at a time: the first in program order that is ready.
@@ -54,7 +54,7 @@ def play(tasks: Sequence[Task]) -> dict[str, float]:
         if CORE not in busy and end > now:
             blamed = tasks[index].medium
             waits[blamed] += end - now
-            credit = end - now
+            credit = min(credit + end - now, prefetch_limit_seconds)
         now = end
         busy.discard(tasks[index].queue)
         for user in users[index]:

@@ -84,7 +84,9 @@ class _Blocks:
             return i + 1, visit(state, (head, starts[0], self._queries), keys)
 
         # Not a scan, out of which JAX would hoist every block's mask and keep them all.
-        return lax.while_loop(lambda c: c[0] < self._heads * per_head, step, (jnp.int32(0), state))[1]
+        return lax.while_loop(lambda c: c[0] < self._heads * per_head, step, (jnp.int32(0), state))[
+            1
+        ]
 
     def scores(self, q: Array, k: Array, queries: Any, keys: Any) -> Array:
         positions = (queries[1] + jnp.arange(len(q))) * self._stripes + self._offset

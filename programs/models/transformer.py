@@ -34,6 +34,7 @@ def layer(
     q, k, v = (_heads(model, project(normed, name)) for name in "qkv")
     q, k = _rotate(q, positions), _rotate(k, positions)
     context, extra = attend(*map(checkpoint_name, (q, k, v), "qkv"))
+    context = model.place(context, BATCH, "context", "tp")
     attended = project(context.reshape(*x.shape[:2], -1), "out")
     if model.arch.parallel_block:
         both = attended + mlp(model, normed, project, weights)
@@ -106,7 +107,7 @@ def _norm(model: Model, x: Array, scale: Array) -> Array:
 
 def _heads(model: Model, x: Array) -> Array:
     x = x.reshape(*x.shape[:2], -1, model.arch.head_dim)
-    return model.place(x, BATCH, "context", None if x.shape[2] < model.size("tp") else "tp")
+    return x if x.shape[2] < model.size("tp") else model.place(x, BATCH, "context", "tp")
 
 
 def _rotate(x: Array, positions: Array) -> Array:

@@ -1,9 +1,8 @@
-"""The `byways` command."""
+"""`byways run` and `byways demo`."""
 
 import importlib.machinery
 import importlib.util
 import os
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +14,7 @@ from byways._launcher import run as launcher
 from byways._launcher.service import FleetOptions, prepare_folder
 from byways.cluster.config import Config
 from byways.cluster.config_loader import Setting, load_config, parse_assignment
-from byways.cluster.errors import BywaysError, ConfigError
-
-app = typer.Typer(
-    help="Run unmodified JAX on an emulated TPU fleet.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+from byways.cluster.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -59,7 +50,6 @@ _WallClock = Annotated[
 _Arguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...")]
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE")],
     arguments: _Arguments = None,
@@ -85,7 +75,6 @@ def run(
     )
 
 
-@app.command()
 def demo(
     name: Annotated[str, typer.Argument(metavar="|".join(_DEMOS))],
     arguments: _Arguments = None,
@@ -148,11 +137,3 @@ def _launch(script: launcher.Script, config: Config, shapes_only: bool, out: Pat
     folder = out or Path("byways-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     options = FleetOptions(config, shapes_only, prepare_folder(folder, "--out"))
     raise typer.Exit(launcher.run(script, options))
-
-
-def main() -> None:
-    try:
-        app(prog_name="byways")
-    except BywaysError as error:
-        print(f"byways: error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,28 @@
+"""The `byways` command. Each subcommand loads JAX or Ray only once its options are checked."""
+
+import sys
+
+import typer
+
+from byways._cli import running, sizing
+from byways.cluster.errors import BywaysError, ConfigError
+
+app = typer.Typer(
+    help="Run unmodified JAX on an emulated TPU fleet.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings={"allow_interspersed_args": False})(running.run)
+app.command()(running.demo)
+app.command()(sizing.estimate)
+app.command()(sizing.plan)
+
+
+def main() -> None:
+    try:
+        app(prog_name="byways")
+    except BywaysError as error:
+        print(f"byways: error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

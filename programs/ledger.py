@@ -1,0 +1,97 @@
+"""The HBM that each device holds across programs.
+
+It follows the client's order of requests. Results and the targets of transfers are reserved when
+they are dispatched, and an array is released when the client frees or donates it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from byways.cluster.chips import GIB, MIB
+from byways.cluster.topology import Devices, Fleet, Ints
+from byways.programs.cost.memory import Buffer, largest
+
+Verdict = Literal["fits", "too close to call", "overflows"]
+
+_UNCERTAINTY = 0.15  # of a peak; `benchmarks/hbm.py` measures it
+
+
+def verdict(peak_bytes: int, temporary_bytes: int, capacity_bytes: int) -> Verdict:
+    """Only the temporaries are uncertain, since the compiler decides their lifetimes."""
+    margin_bytes = min(_UNCERTAINTY * peak_bytes, temporary_bytes)
+    if peak_bytes - margin_bytes > capacity_bytes:
+        return "overflows"
+    return "fits" if peak_bytes + margin_bytes <= capacity_bytes else "too close to call"
+
+
+def size_text(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:,.2f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:,.2f} MiB"
+
+
+def buffer_text(buffer: Buffer) -> str:
+    return f"{size_text(buffer.size_bytes):>12}  {buffer.label}  {buffer.source}".rstrip()
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one request needs on each of `devices`, beyond what they hold."""
+
+    name: str
+    devices: Devices
+    results: Sequence[Buffer]
+    reused_bytes: int = 0  # of donated arguments
+    temporary_bytes: int = 0
+    temporaries: Sequence[Buffer] = ()
+
+
+@lru_cache(maxsize=1024)
+def _index(devices: Devices) -> Ints:
+    return np.array(devices)
+
+
+class Ledger:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._held: dict[int, tuple[Devices, Buffer]] = {}  # by value
+        self._used_bytes = np.zeros(fleet.devices, np.int64)
+        self._peak_bytes = np.zeros(fleet.devices, np.int64)
+
+    def hold(self, value: int, devices: Devices, buffer: Buffer) -> None:
+        self._held[value] = devices, buffer
+        self._used_bytes[_index(devices)] += buffer.size_bytes
+
+    def release(self, values: Iterable[int]) -> None:
+        """Ignores a value that is not held."""
+        for value in values:
+            if held := self._held.pop(value, None):
+                self._used_bytes[_index(held[0])] -= held[1].size_bytes
+
+    def check(self, demand: Demand) -> tuple[Verdict, str]:
+        """Unless it fits, also says why. A demand that does not overflow counts for the peak."""
+        devices, capacity_bytes = _index(demand.devices), self._fleet.chip.usable_hbm_bytes
+        extra_bytes = sum(buffer.size_bytes for buffer in demand.results) - demand.reused_bytes
+        needs = self._used_bytes[devices] + extra_bytes + demand.temporary_bytes
+        device, need_bytes = demand.devices[int(needs.argmax())], int(needs.max())
+        result = verdict(need_bytes, demand.temporary_bytes, capacity_bytes)
+        if result != "overflows":
+            self._peak_bytes[devices] = np.maximum(self._peak_bytes[devices], needs)
+        if result == "fits":
+            return result, ""
+        held = [buffer for where, buffer in self._held.values() if device in where]
+        lines = map(buffer_text, largest([*held, *demand.results, *demand.temporaries]))
+        return result, (
+            f"{demand.name} needs {size_text(need_bytes)} of HBM on device {device}, which has "
+            f"{size_text(capacity_bytes)}: {size_text(self._used_bytes[device])} for live arrays, "
+            f"{size_text(extra_bytes)} for results and about {size_text(demand.temporary_bytes)} "
+            "for temporaries. Shard further, donate or delete arrays, shrink the batch or remat "
+            "more. The largest buffers:\n" + "\n".join(lines)
+        )
+
+    def peaks_bytes(self) -> list[int]:
+        """Of each slice's fullest device."""
+        peaks: list[int] = self._peak_bytes.reshape(self._fleet.slices, -1).max(axis=1).tolist()
+        return peaks
