@@ -4,20 +4,18 @@ import ray
 
 from byways.actors.calls import actor_class
 from byways.cluster.config import Config
-from byways.cluster.network import sharing
-from byways.cluster.network.links import Links
-from byways.programs.flows import NewFlows
+from byways.cluster.faults import Fault
+from byways.cluster.network.sharing import Completion, NewFlows, SharedNetwork
 
 
 class Network:
     def __init__(self, config: Config) -> None:
-        self._links = Links(config.hardware, config.network)
-        self._state = sharing.IDLE
+        self._network = SharedNetwork(config)
 
-    def advance(self, time_ns: int, new_flows: NewFlows) -> sharing.Completion | None:
-        loads = {flow: self._links.load(*traffic) for flow, traffic in new_flows.items()}
-        self._state, completion = sharing.advance(self._state, time_ns, loads)
-        return completion
+    def advance(
+        self, time_ns: int, new_flows: NewFlows, new_faults: tuple[Fault, ...]
+    ) -> Completion | None:
+        return self._network.advance(time_ns, new_flows, new_faults)
 
     @ray.method(concurrency_group="heartbeat")
     def heartbeat(self) -> None:

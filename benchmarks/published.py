@@ -22,7 +22,8 @@ from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Devices, Fleet
 from byways.cluster.tuning import Tuning
 from byways.programs.cost.collectives import Collectives
-from byways.programs.cost.price import Fused, Price, price_fused
+from byways.programs.cost.fused import Fused
+from byways.programs.cost.price import Price, price_fused
 from byways.programs.xla.lowering import lower
 
 DATA = Path(__file__).parent / "data"

@@ -5,8 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from byways.cluster.faults import parse_fault
+from byways.cluster.network.fabric import MAX_PLANES
+from byways.cluster.network.transports import Transport, TransportName
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Fleet, HostMap
+from byways.cluster.units import IN_GBPS, IN_MICROSECONDS, IN_SECONDS
 
 MAX_SLICES = 64  # each slice takes at least two real processes
 MAX_DEVICES = 65_536
@@ -30,16 +34,17 @@ def _ray_address(address: str) -> str:
     raise ValueError("expected HOST:PORT of the Ray head (its port is usually 6379), auto or local")
 
 
-def _no_faults(faults: tuple[str, ...]) -> tuple[str, ...]:
-    if faults:
-        raise ValueError("this version simulates no faults; only an empty list is valid")
-    return faults
+def _fault(text: str) -> str:
+    parse_fault(text)
+    return text
 
 
 _Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
-_Microseconds = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1e9)]
-_Rate = Annotated[float, BeforeValidator(_not_boolean), Field(ge=1e-3, le=1e9)]
-_Timeout = Annotated[float, BeforeValidator(_not_boolean), Field(ge=1, le=1e6)]
+_Spares = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+_Microseconds = Annotated[float, IN_MICROSECONDS, Field(ge=0, le=1e9)]
+_Seconds = Annotated[float, IN_SECONDS, Field(ge=0, le=1e9)]
+_Rate = Annotated[float, IN_GBPS, Field(ge=1e-3, le=1e9)]
+_Timeout = Annotated[float, IN_SECONDS, Field(ge=1, le=1e6)]
 
 
 class Section(BaseModel):
@@ -71,6 +76,15 @@ class NetworkConfig(Section):
     dcn_gbps_per_chip: _Rate | None = None  # None: the chip's own
     dcn_latency_us: _Microseconds = 50  # assumed
     client_gbps: _Rate = 100  # assumed
+    storage_gbps: _Rate = 200  # assumed
+    twisted_ici: bool = False
+    transport: TransportName = "mrc"
+    level: Literal["flow", "packet"] = "flow"
+    planes: Annotated[_Count, Field(le=MAX_PLANES)] | None = None  # None: 8, or 1 for a single path
+    hosts_per_leaf: Annotated[_Count, Field(le=2048)] = 32  # assumed
+    spines: Annotated[_Count, Field(le=2048)] = 32  # assumed
+    reconvergence_seconds: _Seconds = Transport.reconvergence_seconds
+    roce_timeout_seconds: Annotated[_Seconds, Field(ge=1e-6)] = Transport.roce_timeout_seconds
 
 
 class ControllerConfig(Section):
@@ -80,6 +94,20 @@ class ControllerConfig(Section):
     schedule_us: _Microseconds = 1245
     schedule_us_per_host: _Microseconds = 66
     max_batch_nodes: _Count | None = None
+    mode: Literal["single", "multi"] = "single"
+
+
+class RecoveryConfig(Section):
+    """All assumed."""
+
+    spare_slices: _Spares = 0
+    spare_cubes: _Spares = 0
+    provision_seconds: _Seconds = 60
+    recompile_seconds: _Seconds = 30
+    cube_swap_seconds: _Seconds = 10
+    stall_timeout_seconds: _Seconds = 60
+    restart_seconds: _Seconds = 300
+    max_restarts: _Spares = 1000
 
 
 class Config(Section):
@@ -88,7 +116,8 @@ class Config(Section):
     fleet: FleetConfig = FleetConfig()
     network: NetworkConfig = NetworkConfig()
     controller: ControllerConfig = ControllerConfig()
-    faults: Annotated[tuple[str, ...], AfterValidator(_no_faults)] = ()
+    recovery: RecoveryConfig = RecoveryConfig()
+    faults: tuple[Annotated[str, AfterValidator(_fault)], ...] = ()
     seed: Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**32)] = 0
 
     @cached_property

@@ -150,7 +150,7 @@ def _quote(setting: Setting) -> str:
 def validated(model: type[_Model], settings: Mapping[str, Any]) -> _Model:
     """Checks the flat contents of any other file."""
     try:
-        return model.model_validate(settings)
+        return model.model_validate({str(key).lower(): value for key, value in settings.items()})
     except ValidationError as error:
         problems = []
         for problem in error.errors():

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from byways.cluster.chips import Chip
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 Devices = tuple[int, ...]
 _Id = TypeVar("_Id", int, Ints)
 

@@ -16,18 +16,18 @@ class Tuning:
     collective_start_seconds: float = 2e-6
     hbm_efficiency: float = 0.85
     # Fitted once, for all chips.
-    narrow_efficiency: float = 0.85  # of a doubled int8 or fp8 rate, on top of `mxu_efficiency`
-    gather_row_seconds: float = 1e-8
-    ici_efficiency: float = 0.95  # of a link's usable rate
-    reduce_efficiency: float = 0.75  # on top of that, for collectives that add
-    dcn_efficiency: float = 0.33  # of a NIC's rate, for collectives
-    dcn_round_seconds: float = 5e-4  # for which devices stall in each round of a DCN collective
+    narrow_efficiency: float = 0.912  # of a doubled int8 or fp8 rate, on top of `mxu_efficiency`
+    gather_row_seconds: float = 2.71e-08
+    ici_efficiency: float = 0.947  # of a link's usable rate
+    reduce_efficiency: float = 0.568  # on top of that, for collectives that add
+    dcn_efficiency: float = 0.398  # of a NIC's rate, for collectives
+    dcn_round_seconds: float = 0.000738  # for which devices stall in each round of a DCN collective
 
 
 TUNINGS = {
-    "v4": Tuning(0.85, 4.3e12, 0.9, 2e-6, 0.85),
-    "v5e": Tuning(0.85, 6.1e12, 0.9, 2e-6, 0.85),
-    "v5p": Tuning(0.85, 1.4e13, 0.9, 2e-6, 0.85),
-    "v6e": Tuning(0.85, 7.2e12, 0.9, 2e-6, 0.85),
-    "tpu7x": Tuning(0.85, 9e12, 0.9, 1e-5, 0.85),
+    "v4": Tuning(0.766, 4.3e12, 0.899, 2e-06, 0.849),
+    "v5e": Tuning(0.809, 5.94e12, 0.993, 1.15e-06, 0.922),
+    "v5p": Tuning(0.819, 1.4e13, 0.965, 1.99e-06, 0.853),
+    "v6e": Tuning(0.806, 6.66e12, 0.79, 2.02e-06, 0.897),
+    "tpu7x": Tuning(0.798, 8.84e12, 0.811, 9.12e-06, 0.878),
 }

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from byways.cluster.network.links import Floats
-from byways.cluster.topology import Devices, Fleet, Ints
+from byways.cluster.topology import Devices, Fleet, Floats, Ints
 
 Shape = tuple[int, ...]
 

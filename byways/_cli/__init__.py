@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from byways._cli import running, sizing
+from byways._cli import networking, running, sizing
 from byways.cluster.errors import BywaysError, ConfigError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command(context_settings={"allow_interspersed_args": False})(running.run)
 app.command()(running.demo)
 app.command()(sizing.estimate)
 app.command()(sizing.plan)
+app.command()(networking.net)
 
 
 def main() -> None:

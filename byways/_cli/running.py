@@ -24,7 +24,11 @@ class _Demo:
     slices: int  # the default, and the fewest that it can use
 
 
-_DEMOS = {"rl": _Demo("rl_loop", "v5e-4", 3), "matmul": _Demo("matmul", "v5e-16", 2)}
+_DEMOS = {
+    "rl": _Demo("rl_loop", "v5e-4", 3),
+    "matmul": _Demo("matmul", "v5e-16", 2),
+    "train": _Demo("train", "v5e-4", 1),
+}
 
 _ConfigFile = Annotated[
     Path | None,

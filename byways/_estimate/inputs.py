@@ -1,8 +1,6 @@
 """Reads workloads from YAML files and from tables."""
 
-import csv
-import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +12,7 @@ from byways._estimate.workload import Task, Workload
 from byways.cluster.config import Section
 from byways.cluster.config_loader import read_yaml, validated
 from byways.cluster.errors import ConfigError
+from byways.cluster.tables import read_records
 from byways.programs.models.architecture import AXES, PRESETS, Architecture, Recipe, TensorName
 
 _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -129,7 +128,7 @@ def read_workload(path: Path) -> Workload:
 
 def read_table(path: Path) -> list[Row]:
     rows = []
-    for line, cells in _records(path):
+    for line, cells in read_records(path):
         try:
             rows.append(_row(cells, line))
         except ConfigError as error:
@@ -161,21 +160,3 @@ def _row(cells: dict[str, str], line: int) -> Row:
             f"measured_step_s is {cells['measured_step_s']!r}; valid are seconds above 0"
         )
     return Row(cells.get("id", f"line {line}"), make_workload(settings), measured_seconds)
-
-
-def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line and its cells that are not empty."""
-    try:
-        reader = csv.DictReader(io.StringIO(path.read_text("utf-8-sig")), strict=True)
-        if not reader.fieldnames:
-            raise ConfigError(f"{path} is empty; expected a header, and a row for each run")
-        for record in reader:
-            if None in record or None in record.values():
-                count = len(reader.fieldnames)
-                raise ConfigError(
-                    f"{path}, line {reader.line_num}: expected {count} cells, as in the header"
-                )
-            if cells := {key.strip(): text.strip() for key, text in record.items() if text.strip()}:
-                yield reader.line_num, cells
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise ConfigError(f"{path} cannot be read as a UTF-8 CSV file: {error}") from None

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from byways.cluster.config import NetworkConfig
-from byways.cluster.topology import Fleet, Ints
-
-Floats = NDArray[np.float64]
+from byways.cluster.faults import FABRIC_KINDS, Fault
+from byways.cluster.network.dcn import Dcn
+from byways.cluster.network.torus import Torus
+from byways.cluster.topology import Fleet, Floats, Ints
 
 BYTES_PER_SECOND_PER_GBPS = 1e9 / 8
 
@@ -48,26 +50,43 @@ class Load:
     links: Ints
     busy_seconds: Floats
     latency_seconds: float
+    blocked: bool = False  # some piece has no working path
 
 
 class _Port(IntEnum):
-    """The kinds of directed link. A link's id is its kind and its device, chip or host."""
+    """The kinds of directed link. A link's id is its kind and its device, chip or fabric link."""
 
     ICI = 0  # and the next five: two directions on three axes
     DIE = 6
     HBM = 7
     PCIE_UP = 8
     PCIE_DOWN = 9
-    DCN_OUT = 10
-    DCN_IN = 11
+    FABRIC = 10
 
 
 @dataclass(frozen=True)
 class Links:
-    """A fleet's links. DCN is limited by the hosts' NICs alone: its fabric never blocks."""
+    """A fleet's links. The faults are timed ones of ICI and the fabric."""
 
     fleet: Fleet
     config: NetworkConfig
+    faults: tuple[Fault, ...] = ()
+    seed: int = 0
+
+    @cached_property
+    def dcn(self) -> Dcn:
+        faults = (fault for fault in self.faults if fault.kind in FABRIC_KINDS)
+        return Dcn(self.fleet, self.config, seed=self.seed).with_faults(faults)
+
+    def torus(self, slice_index: int = 0, seconds: float = 0) -> Torus:
+        shape = self.fleet.shape
+        failed = frozenset(
+            (int(np.ravel_multi_index(shape.chip_coords[fault.chip], shape.sides)), fault.axis)
+            for fault in self.faults
+            if fault.axis is not None and fault.slice == slice_index
+            if fault.at_seconds <= seconds + 1e-10 < fault.end_seconds
+        )
+        return Torus(shape.sides, shape.wraps, self.config.twisted_ici, failed)
 
     @property
     def ici_bytes_per_second(self) -> float:
@@ -79,17 +98,13 @@ class Links:
     def ici_hop_seconds(self) -> float:
         return self.config.ici_hop_latency_us * 1e-6
 
-    @property
-    def dcn_host_bytes_per_second(self) -> float:
-        gbps = self.config.dcn_gbps_per_chip or self.fleet.chip.dcn_gbps
-        return gbps * self.fleet.shape.chips_per_host * BYTES_PER_SECOND_PER_GBPS
-
-    @property
+    @cached_property
     def dcn_device_bytes_per_second(self) -> float:
-        """When every device of a host sends at once, through PCIe and then the NIC."""
-        shape = self.fleet.shape
-        per_chip = self.dcn_host_bytes_per_second / shape.chips_per_host
-        return min(per_chip, shape.chip.pcie_bytes_per_second) / shape.chip.devices
+        """When every device of a slice sends to its counterpart on another."""
+        devices, size_bytes = np.arange(self.fleet.shape.devices), 2.0**30
+        traffic = Traffic(devices, devices + len(devices), np.full(len(devices), size_bytes))
+        pair = Links(Fleet(self.fleet.shape, 2), self.config)
+        return size_bytes / float(pair.load(traffic).busy_seconds.max())
 
     @property
     def dcn_latency_seconds(self) -> float:
@@ -99,14 +114,28 @@ class Links:
     def client_bytes_per_second(self) -> float:
         return self.config.client_gbps * BYTES_PER_SECOND_PER_GBPS
 
-    def load(self, *parts: Traffic) -> Load:
-        """The load of `parts` when they move as one flow."""
+    def load(self, *parts: Traffic, seconds: float = 0, with_fabric: bool = True) -> Load:
+        """The load of `parts` when they move as one flow at that simulated time."""
         uses: list[tuple[Ints, Floats]] = []
-        latency_seconds = max(self._route(traffic, uses) for traffic in parts)
+        latency_seconds = max(self._route(traffic, uses, seconds) for traffic in parts)
+        blocked, far = False, self.dcn_pieces(*parts)
+        if with_fabric and len(far[0]):
+            routes = self.dcn.routes(*far, seconds)
+            uses.append((_link_ids(_Port.FABRIC, routes.links), routes.busy_seconds))
+            blocked = bool(routes.blocked.any())
         links, position = np.unique(np.concatenate([ids for ids, _ in uses]), return_inverse=True)
         busy_seconds = np.bincount(position, np.concatenate([seconds for _, seconds in uses]))
         used = busy_seconds > 0
-        return Load(links[used], busy_seconds[used].astype(np.float64), latency_seconds)
+        return Load(links[used], busy_seconds[used].astype(np.float64), latency_seconds, blocked)
+
+    def dcn_pieces(self, *parts: Traffic) -> tuple[Ints, Ints, Floats]:
+        """The sources, destinations and bytes of the pieces that cross the fabric."""
+        far = np.concatenate([self._over_dcn(part) & (part.size_bytes > 0) for part in parts])
+        sources, targets, size_bytes = (
+            np.concatenate([getattr(part, name) for part in parts])[far]
+            for name in ("sources", "destinations", "size_bytes")
+        )
+        return sources, targets, size_bytes
 
     def medium(self, *parts: Traffic) -> str:
         """The farthest-reaching kind of link that `parts` use: DCN, PCIe, ICI or HBM."""
@@ -122,8 +151,8 @@ class Links:
         place_of = self.fleet.host_of if in_host_memory else self.fleet.slice_of
         return np.not_equal(place_of(traffic.sources), place_of(traffic.destinations))
 
-    def _route(self, traffic: Traffic, uses: list[tuple[Ints, Floats]]) -> float:
-        """Adds (link ids, busy seconds) to `uses`, and returns the latency in seconds."""
+    def _route(self, traffic: Traffic, uses: list[tuple[Ints, Floats]], seconds: float) -> float:
+        """Adds (link ids, busy seconds) to `uses` for all but the fabric. Returns the latency."""
         fleet, chip = self.fleet, self.fleet.chip
         source, target, size = traffic.sources, traffic.destinations, traffic.size_bytes
 
@@ -132,8 +161,6 @@ class Links:
 
         over_dcn = self._over_dcn(traffic)
         through_host = over_dcn | (traffic.from_host_memory or traffic.to_host_memory)
-        use(_Port.DCN_OUT, fleet.host_of(source), over_dcn, self.dcn_host_bytes_per_second)
-        use(_Port.DCN_IN, fleet.host_of(target), over_dcn, self.dcn_host_bytes_per_second)
         if not traffic.from_host_memory:
             use(_Port.PCIE_UP, fleet.chip_of(source), through_host, chip.pcie_bytes_per_second)
         if not traffic.to_host_memory:
@@ -145,8 +172,32 @@ class Links:
         use(_Port.DIE, source, same_chip & (source != target), chip.die_link_bytes_per_second)
 
         over_ici = ~through_host & ~same_chip
-        hops = self._route_ici(source[over_ici], target[over_ici], size[over_ici], uses)
+        hops = 0
+        for index in np.unique(fleet.slice_of(source[over_ici])).tolist():
+            if (torus := self.torus(index, seconds)).twisted or torus.failed:
+                mine = over_ici & (fleet.slice_of(source) == index)
+                hops = max(
+                    hops, self._route_graph(torus, source[mine], target[mine], size[mine], uses)
+                )
+                over_ici &= ~mine
+        hops = max(hops, self._route_ici(source[over_ici], target[over_ici], size[over_ici], uses))
         return max(hops * self.ici_hop_seconds, self.dcn_latency_seconds * bool(over_dcn.any()))
+
+    def _route_graph(
+        self,
+        torus: Torus,
+        source: Ints,
+        target: Ints,
+        size: Floats,
+        uses: list[tuple[Ints, Floats]],
+    ) -> int:
+        ends = (tuple(self.fleet.coords_of(devices).T) for devices in (source, target))
+        here, goal = (np.ravel_multi_index(coords, torus.sides) for coords in ends)
+        loads, hops = torus.loads(here, goal, size)
+        chips, ports = np.nonzero(loads)
+        ids = _link_ids(_Port.ICI + ports, self.fleet.slice_of(source[0]) * torus.chips + chips)
+        uses.append((ids, loads[chips, ports] / self.ici_bytes_per_second))
+        return hops
 
     def _route_ici(
         self, source: Ints, target: Ints, size: Floats, uses: list[tuple[Ints, Floats]]

@@ -1,109 +1,153 @@
-"""Flows in flight, sharing links max-min fairly.
+"""A job's flows in flight, sharing links max-min fairly as faults come and go.
 
-All pieces of a flow advance in step, so a flow has one rate: the fraction of it that is done per
-second. Flows that meet on a full link get equal shares of the time of their own busiest links.
+All pieces of a flow advance in step, so a flow has one rate, and stalls if any piece does. Flows
+that meet on a full link get equal shares of the time of their own busiest links.
 """
 
+import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from byways.cluster.network.links import Floats, Load
+from byways.cluster.config import Config
+from byways.cluster.faults import FABRIC_KINDS, Fault
+from byways.cluster.network.fluid import fair_speeds
+from byways.cluster.network.impairments import change_times
+from byways.cluster.network.links import Links, Load, Traffic
+from byways.cluster.network.replay import PacketReplay
+
+NewFlows = Mapping[int, tuple[Traffic, ...]]
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The next flows to arrive whole, if no new flow starts before then."""
+    """The next flows to end, if nothing new starts before then. Some of them may have `failed`."""
 
     time_ns: int
     flows: tuple[int, ...]
+    failed: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class _Sending:
-    load: Load
-    work_left_ns: float  # with the network to itself
+    left: float = 1  # the share that is still to send
+    stalled_ns: float | None = None  # since when
+    retry_ns: float = 0
 
 
 @dataclass(frozen=True)
-class NetworkState:
+class _State:
     time_ns: float
     sending: Mapping[int, _Sending]
-    arrivals_ns: Mapping[int, int]  # flows whose last byte has left
-    forecast: Completion | None = None
+    ends: Mapping[int, tuple[int, bool]]  # when each other flow ends, and whether it fails
 
 
-IDLE = NetworkState(0, {}, {})
+class SharedNetwork:
+    def __init__(self, config: Config) -> None:
+        self._links = Links(config.hardware, config.network, seed=config.seed)
+        self._packets = PacketReplay() if config.network.level == "packet" else None
+        setup = self._links.dcn.setup
+        self._retries_ns = [1e9 * s for s in setup.transport.retry_seconds(setup.fabric)]
+        self._changes_ns: list[float] = []
+        self._traffic: dict[int, tuple[Traffic, ...]] = {}
+        self._loads: dict[int, dict[int, Load]] = {}  # by flow, and by the changes so far
+        self._state = _State(0, {}, {})
+        self._forecast: Completion | None = None
+
+    def advance(
+        self, time_ns: int, new_flows: NewFlows, new_faults: Sequence[Fault] = ()
+    ) -> Completion | None:
+        """Moves to `time_ns`, starts what is new, and forecasts the next completion.
+
+        The flows of the previous forecast are forgotten if its time has come, and no others.
+        """
+        state, forecast = self._state, self._forecast
+        due = forecast.flows if forecast and forecast.time_ns <= time_ns else ()
+        while state.sending and state.time_ns < time_ns:
+            state = self._step(state, time_ns)
+        for flow in due:
+            del self._traffic[flow], self._loads[flow]
+        if new_faults:
+            self._add_faults(new_faults)
+        if self._packets is not None:
+            self._packets.add(self._links, time_ns, new_flows, idle=not self._traffic)
+        self._traffic |= new_flows
+        self._loads |= {flow: {} for flow in new_flows}
+        sending = {flow: own for flow, own in state.sending.items() if flow not in due}
+        ends = {flow: end for flow, end in state.ends.items() if flow not in due}
+        self._state = _State(time_ns, sending | dict.fromkeys(new_flows, _Sending()), ends)
+        self._forecast = self._next_completion(self._state)
+        return self._forecast
+
+    def _add_faults(self, faults: Iterable[Fault]) -> None:
+        self._links = links = replace(self._links, faults=(*self._links.faults, *faults))
+        ici = (f for f in links.faults if f.kind not in FABRIC_KINDS)
+        edges = [edge for fault in ici for edge in (fault.at_seconds, fault.end_seconds)]
+        edges += change_times(links.dcn.faults, links.dcn.setup.transport)
+        self._changes_ns = sorted(1e9 * seconds for seconds in edges)
+        self._loads = {flow: {} for flow in self._loads}
+
+    def _next_completion(self, state: _State) -> Completion | None:
+        now_ns = int(state.time_ns)
+        while True:
+            ends = state.ends
+            if self._packets is not None:
+                ends = {flow: max(end, self._packets.end_of(flow)) for flow, end in ends.items()}
+            first_ns = min((end_ns for end_ns, _ in ends.values()), default=math.inf)
+            if not state.sending or state.time_ns >= first_ns:
+                break
+            state = self._step(state, first_ns)
+        if not ends:
+            return None
+        time_ns = max(now_ns, int(first_ns))
+        flows = tuple(flow for flow, (end_ns, _) in ends.items() if end_ns <= time_ns)
+        return Completion(time_ns, flows, tuple(flow for flow in flows if ends[flow][1]))
+
+    def _step(self, state: _State, limit_ns: float) -> _State:
+        """Runs until a flow has sent its last byte, retries or fails, a link changes, or the limit."""
+        now_ns, epoch = state.time_ns, bisect.bisect_right(self._changes_ns, state.time_ns)
+        sending, ends, moving = dict(state.sending), dict(state.ends), {}
+        until_ns = min([limit_ns, *self._changes_ns[epoch : epoch + 1]])
+        for flow, own in state.sending.items():
+            load = self._load(flow, epoch, now_ns)
+            stalled_ns = now_ns if own.stalled_ns is None else own.stalled_ns
+            tries = bisect.bisect_right(self._retries_ns, now_ns - stalled_ns + 1)
+            if own.retry_ns > now_ns:
+                until_ns = min(until_ns, own.retry_ns)
+            elif own.stalled_ns is not None and tries == len(self._retries_ns):
+                ends[flow], until_ns = (round(now_ns), True), now_ns
+                del sending[flow]
+            elif load.blocked:
+                sending[flow] = _Sending(own.left, stalled_ns, stalled_ns + self._retries_ns[tries])
+                until_ns = min(until_ns, sending[flow].retry_ns)
+            else:
+                moving[flow] = load
+        needs_ns = dict(zip(moving, _whole_times_ns(list(moving.values())), strict=True))
+        until_ns = min([until_ns, *(now_ns + sending[f].left * ns for f, ns in needs_ns.items())])
+        for flow, need_ns in needs_ns.items():
+            if now_ns + sending[flow].left * need_ns <= until_ns + 0.5:
+                ends[flow] = round(until_ns + moving[flow].latency_seconds * 1e9), False
+                del sending[flow]
+            else:
+                sending[flow] = _Sending(sending[flow].left - (until_ns - now_ns) / need_ns)
+        return _State(until_ns, sending, ends)
+
+    def _load(self, flow: int, epoch: int, time_ns: float) -> Load:
+        if epoch not in (loads := self._loads[flow]):
+            parts, fabric = self._traffic[flow], self._packets is None
+            loads[epoch] = self._links.load(*parts, seconds=time_ns / 1e9, with_fabric=fabric)
+        return loads[epoch]
 
 
-def advance(
-    state: NetworkState, time_ns: int, new_flows: Mapping[int, Load]
-) -> tuple[NetworkState, Completion | None]:
-    """Moves to `time_ns`, starts `new_flows`, and forecasts the next completion.
-
-    The flows of the previous forecast are forgotten if its time has come, and no others.
-    """
-    due = state.forecast.flows if state.forecast and state.forecast.time_ns <= time_ns else ()
-    while state.sending and state.time_ns < time_ns:
-        state = _step(state, time_ns)
-    sending = {flow: left for flow, left in state.sending.items() if flow not in due}
-    arrivals_ns = {flow: at for flow, at in state.arrivals_ns.items() if flow not in due}
-    for flow, load in new_flows.items():
-        if len(load.links):
-            sending[flow] = _Sending(load, float(load.busy_seconds.max()) * 1e9)
-        else:
-            arrivals_ns[flow] = _arrival_ns(time_ns, load)
-    state = NetworkState(time_ns, sending, arrivals_ns)
-    forecast = _next_completion(state)
-    return replace(state, forecast=forecast), forecast
-
-
-def _next_completion(state: NetworkState) -> Completion | None:
-    now_ns = int(state.time_ns)
-    while state.sending:
-        first_arrival_ns = min(state.arrivals_ns.values(), default=math.inf)
-        if state.time_ns >= first_arrival_ns:
-            break
-        state = _step(state, first_arrival_ns)
-    if not state.arrivals_ns:
-        return None
-    time_ns = max(now_ns, min(state.arrivals_ns.values()))
-    return Completion(time_ns, tuple(f for f, at in state.arrivals_ns.items() if at <= time_ns))
-
-
-def fair_speeds(loads: Sequence[Load]) -> Floats:
-    """Each flow's speed, as a fraction of its speed when alone, by progressive filling."""
-    flow = np.repeat(np.arange(len(loads)), [len(load.links) for load in loads])
-    _, link = np.unique(np.concatenate([load.links for load in loads]), return_inverse=True)
-    demand = np.concatenate([load.busy_seconds / load.busy_seconds.max() for load in loads])
-    speeds = np.zeros(len(loads))
-    spare = np.ones(link.max() + 1)
-    growing = np.ones(len(loads), dtype=bool)
-    while growing.any():
-        pull = np.bincount(link, demand * growing[flow])
-        room = np.divide(spare, pull, out=np.full_like(spare, np.inf), where=pull > 0)
-        speeds[growing] += room.min()
-        spare = np.maximum(spare - room.min() * pull, 0)
-        growing[flow[(room <= room.min() * (1 + 1e-9))[link]]] = False
-    return speeds
-
-
-def _step(state: NetworkState, limit_ns: float) -> NetworkState:
-    """Runs until a flow has sent its last byte, or until `limit_ns`."""
-    speeds = fair_speeds([flow.load for flow in state.sending.values()])
-    needed_ns = np.array([flow.work_left_ns for flow in state.sending.values()]) / speeds
-    elapsed_ns = min(float(needed_ns.min()), limit_ns - state.time_ns)
-    time_ns = min(state.time_ns + elapsed_ns, limit_ns)
-    sending, arrivals_ns = {}, dict(state.arrivals_ns)
-    for (name, flow), speed, need_ns in zip(state.sending.items(), speeds, needed_ns, strict=True):
-        if need_ns <= elapsed_ns + 0.5:
-            arrivals_ns[name] = _arrival_ns(time_ns, flow.load)
-        else:
-            sending[name] = replace(flow, work_left_ns=flow.work_left_ns - speed * elapsed_ns)
-    return NetworkState(time_ns, sending, arrivals_ns)
-
-
-def _arrival_ns(sent_ns: float, load: Load) -> int:
-    return round(sent_ns + load.latency_seconds * 1e9)
+def _whole_times_ns(loads: list[Load]) -> list[float]:
+    """How long each whole flow would take at its present rate."""
+    alone = np.array([load.busy_seconds.max(initial=0) for load in loads]) * 1e9
+    if np.count_nonzero(alone) > 1:
+        flows = np.repeat(np.arange(len(loads)), [len(load.links) for load in loads])
+        _, links = np.unique(np.concatenate([load.links for load in loads]), return_inverse=True)
+        demands = np.concatenate([load.busy_seconds for load in loads]) * 1e9 / alone[flows]
+        alone /= np.maximum(fair_speeds(flows, links, demands, len(loads)), 1e-30)
+    times_ns: list[float] = alone.tolist()
+    return times_ns

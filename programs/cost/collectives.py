@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from byways.cluster.network.links import Links, Traffic
+from byways.cluster.network.torus import all_to_all_load
 from byways.cluster.topology import Devices, Fleet, Ints
 from byways.programs.cost.ir import Op, groups_along
 from byways.programs.tiling import plan_pieces
@@ -95,6 +96,9 @@ def price_collective(kind: str, size_bytes: float, where: Footprint, links: Link
         wire_seconds = (
             size_bytes * devices_per_chip * max(shares, default=0) / link_bytes_per_second
         )
+        if links.config.twisted_ici and where.chips_per_slice == links.fleet.shape.chips:
+            busiest = all_to_all_load(links.torus()) / where.chips_per_slice
+            wire_seconds = size_bytes * devices_per_chip * busiest / link_bytes_per_second
         ici_seconds = start_seconds + max(wire_seconds, die_seconds) + latency_seconds
         return Communication(ici_seconds, size_bytes * away, min(where.slices - 1, 1))
     passes = 2 if kind == "all_reduce" else 1

@@ -1,30 +1,26 @@
 """Prices a program: kernels on the core, with collectives and offloads overlapping them."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 
-from byways.cluster.chips import Chip
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
 from byways.programs.cost import loops
 from byways.programs.cost.collectives import Collectives
-from byways.programs.cost.fusion import Kernel, Plan, fuse
-from byways.programs.cost.ir import Op, Program, Tensor
+from byways.programs.cost.fused import VMEM_SHARE, Fused
+from byways.programs.cost.fusion import Kernel, Plan
+from byways.programs.cost.ir import Op, Program
 from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, MATMULS, OFFLOADS, UPDATES
-from byways.programs.cost.memory import Memory, program_memory
-from byways.programs.cost.offload import tensors_on_host
+from byways.programs.cost.memory import Memory
 from byways.programs.cost.overlap import Step, prefetch, waits_of
 from byways.programs.cost.schedule import CORE
-from byways.programs.cost.simplify import simplify
-from byways.programs.cost.work import Work, is_modelled, work_of
+from byways.programs.cost.work import is_modelled
 from byways.programs.graph import GangPrice
 
 LAUNCH_SECONDS = 1.5e-6  # published: about the device time of the smallest TPU7x matmul
 
-_VMEM_SHARE = 0.25  # assumed: the most of VMEM that one value may keep between kernels
 _TINY_BYTES = 64
 
 
@@ -61,45 +57,6 @@ class Price:
     def seconds(self) -> float:
         compute_seconds = self.mxu_seconds + self.memory_seconds
         return compute_seconds + self.ici_seconds + self.dcn_seconds + self.host_seconds
-
-
-@dataclass(frozen=True)
-class Fused:
-    """What a program's price depends on besides a chip's rates. Making it is the slow part."""
-
-    program: Program
-    chip: Chip
-    _work: dict[Kernel, Work] = field(default_factory=dict)
-
-    @cached_property
-    def plan(self) -> Plan:
-        return fuse(simplify(self.program.body))
-
-    @cached_property
-    def on_host(self) -> frozenset[Tensor]:
-        return tensors_on_host(self.program, self.plan.block)
-
-    @cached_property
-    def memory(self) -> Memory:
-        return program_memory(self.program, self.plan, self.in_hbm)
-
-    @cached_property
-    def _ports(self) -> frozenset[Tensor]:
-        ports = {*self.plan.block.arguments, *self.plan.block.results}
-        for op in self.plan.block.ops:  # what a loop only reads is still the program's argument
-            if op.kind == "while":
-                pairs = zip(op.inputs, op.blocks[1].arguments, strict=True)
-                ports |= {inner for outer, inner in pairs if outer in ports}
-        return frozenset(ports)
-
-    def in_hbm(self, tensor: Tensor) -> bool:
-        small = tensor.size_bytes <= self.chip.vmem_bytes * _VMEM_SHARE
-        return tensor not in self.on_host and (tensor in self._ports or not small)
-
-    def work(self, kernel: Kernel) -> Work:
-        if kernel not in self._work:
-            self._work[kernel] = work_of(kernel, self.chip, self.in_hbm)
-        return self._work[kernel]
 
 
 def price_program(program: Program, devices: Devices, links: Links) -> Price:
@@ -160,7 +117,7 @@ class _Pricer:
     def __init__(self, fused: Fused, collectives: Collectives, links: Links) -> None:
         self._fused, self._collectives, self._links = fused, collectives, links
         self._chip = links.fleet.chip
-        staged_bytes = self._chip.vmem_bytes * _VMEM_SHARE
+        staged_bytes = self._chip.vmem_bytes * VMEM_SHARE
         self._prefetch_limit_seconds = staged_bytes / self._chip.device_hbm_bytes_per_second
         self.unpriced: dict[str, None] = {}
         self.assumed: dict[str, None] = {}
@@ -208,7 +165,7 @@ class _Pricer:
 
     def _is_free(self, kernel: Kernel) -> bool:
         root = kernel.root
-        if kernel.is_view or root.kind in FREE | OFFLOADS:
+        if kernel.is_view or root.kind in FREE | OFFLOADS or kernel in self._fused.riders:
             return True
         if root.kind not in UPDATES and all(
             op.kind in GENERATORS | {"broadcast_in_dim"} for op in kernel.ops
@@ -236,7 +193,7 @@ class _Pricer:
         given = (t for t in kernel.inputs if t in plan.block.given and self._fused.in_hbm(t))
         early_bytes = sum(tensor.size_bytes * kernel.shares[tensor] for tensor in given)
         early_bytes += kernel.root.inputs[1].size_bytes if kernel.root.kind in UPDATES else 0
-        early_bytes = min(early_bytes, work.hbm_bytes, chip.vmem_bytes * _VMEM_SHARE)
+        early_bytes = min(early_bytes, work.hbm_bytes, chip.vmem_bytes * VMEM_SHARE)
         spare_seconds = seconds - work.hbm_bytes / chip.device_hbm_bytes_per_second
         return Step(CORE, seconds, "", seconds - work.seconds(chip, early_bytes), spare_seconds)
 

@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import sdy
 from byways.programs.cost.ir import Axis, Sharding
 
 _SHARDY_PASSES = (
-    "builtin.module(sdy-propagation-pipeline,"
+    "builtin.module(symbol-dce,sdy-propagation-pipeline,"
     "func.func(sdy-insert-explicit-reshards{enable-full-version=true}),"
     "func.func(sdy-reshard-to-collectives))"
 )
@@ -37,11 +37,31 @@ def partition(module: Any) -> str | None:
         unpartitioned = integer(module.operation, "mhlo.num_partitions", 1) > 1
         unpartitioned = unpartitioned and "devices=[" in str(module)
         return "jax_use_shardy_partitioner is off" if unpartitioned else None
+    _inline_calls(ir.SymbolTable(module.operation), "main", set())
     try:
         passmanager.PassManager.parse(_SHARDY_PASSES).run(module.operation)
     except ir.MLIRError as error:
         return f"Shardy failed: {str(error)[:200]}"
     return None
+
+
+def _inline_calls(symbols: Any, name: str, done: set[str]) -> None:
+    """In jaxlib 0.10, shardings do not reach every callee, whose arguments are then gathered."""
+    done.add(name)
+    for call in [op for op in all_operations(symbols[name]) if op.name == "func.call"]:
+        if (callee := call.attributes["callee"].value) not in done:
+            _inline_calls(symbols, callee, done)
+        copy = symbols[callee].operation.clone(ir.InsertionPoint(call))
+        block = copy.regions[0].blocks[0]
+        for argument, operand in zip(block.arguments, call.operands, strict=True):
+            argument.replace_all_uses_with(operand)
+        *body, terminator = block.operations
+        for op in body:
+            op.move_before(call)
+        for result, value in zip(call.results, terminator.operands, strict=True):
+            result.replace_all_uses_with(value)
+        call.erase()
+        copy.erase()
 
 
 def partitioned_text(code: bytes) -> str:

@@ -1,0 +1,1 @@
+"""`byways net`: the network models on their own, with no JAX and no Ray."""

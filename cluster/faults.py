@@ -1,0 +1,145 @@
+"""The language of faults, as in `slice-down slice=1 at=5s for=90s`."""
+
+import difflib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from byways.cluster.errors import ConfigError
+from byways.cluster.units import SECONDS, SHARE, quantity
+
+_LINK = ("leaf", "spine", "plane?")
+_SWITCH = ("leaf?", "spine?", "plane?")
+
+# Each kind's own keys; those with a question mark are optional.
+FABRIC_KINDS = {
+    "link-down": _LINK,
+    "link-flap": (*_LINK, "period"),
+    "link-lossy": ("leaf?", "spine?", "plane?", "loss"),
+    "link-slow": ("leaf?", "spine?", "plane?", "factor"),
+    "switch-reboot": _SWITCH,
+    "switch-drop": _SWITCH,
+    "nic-down": ("host", "slice?", "plane?"),
+}
+SLICE_KINDS = {
+    "ici-link-down": ("slice", "chip", "axis"),
+    "cube-down": ("slice",),
+    "slice-down": ("slice",),
+    "host-down": ("slice", "host?"),
+    "host-stall": ("slice", "host?"),
+    "preempt": ("slice", "notice?"),
+    "straggler": ("slice", "host?", "factor"),
+    "hot-chip": ("slice", "chip", "factor"),
+}
+_KINDS = SLICE_KINDS | FABRIC_KINDS
+_TRIGGERS = ("at", "step", "during", "mtbf")
+_DURATIONS = ("at", "for", "mtbf", "period", "notice")
+_MAX_FLAPS = 10_000
+
+ANY_SLICE = -1  # `slice=any`: drawn from the seed each time that the fault strikes
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A place that is None means all such places, or the first host. Times are simulated.
+
+    With `step` or `during`, `at_seconds` counts from the start of that span.
+    """
+
+    text: str
+    kind: str
+    at_seconds: float = 0
+    for_seconds: float = math.inf
+    step: int | None = None
+    during: str | None = None
+    mtbf_seconds: float | None = None
+    slice: int | None = None
+    host: int | None = None
+    chip: int | None = None
+    axis: int | None = None
+    plane: int | None = None
+    leaf: int | None = None
+    spine: int | None = None
+    period_seconds: float = math.inf
+    notice_seconds: float = 30  # assumed
+    loss: float = 1
+    factor: float = 1  # how many times slower
+
+    @property
+    def end_seconds(self) -> float:
+        return self.at_seconds + self.for_seconds
+
+    @property
+    def is_timed(self) -> bool:
+        return self.step is None and self.during is None and self.mtbf_seconds is None
+
+    def check_below(self, key: str, count: int) -> None:
+        if (index := getattr(self, key)) is not None and index >= count:
+            raise ConfigError(
+                f"fault '{self.text}': there is no {key} {index}; valid are 0 to {count - 1}"
+            )
+
+
+def parse_fault(text: str) -> Fault:
+    try:
+        return _parse(text)
+    except ValueError as error:
+        raise ConfigError(f"fault '{text}': {error}") from None
+
+
+def _parse(text: str) -> Fault:
+    kind, *pairs = text.split() or [""]
+    if (kind := kind.lower().replace("_", "-")) not in _KINDS:
+        near = difflib.get_close_matches(kind, _KINDS, 3) or _KINDS
+        raise ValueError(f"there is no kind {kind!r}; valid are {', '.join(near)}")
+    keys = [*(key.rstrip("?") for key in _KINDS[kind]), *_TRIGGERS, "for"]
+    given: dict[str, Any] = {}
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        if (key := key.lower()) not in keys or not value or key in given:
+            raise ValueError(
+                f"expected KEY=VALUE at {key!r}, once each; valid keys are {', '.join(keys)}"
+            )
+        try:
+            given[key] = _value(key, value)
+        except ValueError as error:
+            raise ValueError(f"{key} is {value!r}: {error}") from None
+    if missing := [key for key in _KINDS[kind] if not key.endswith("?") and key not in given]:
+        raise ValueError(f"{kind} needs {' and '.join(f'{key}=' for key in missing)}")
+    if kind.startswith("switch") and ("leaf" in given) == ("spine" in given):
+        raise ValueError(f"{kind} needs either leaf= or spine=")
+    if "mtbf" in given and (given.keys() & {"step", "during"} or "for" not in given):
+        raise ValueError("mtbf= needs for=, and goes with neither step= nor during=")
+    if kind == "link-flap" and given.get("for", math.inf) > _MAX_FLAPS * given["period"]:
+        raise ValueError(f"link-flap needs for=, of at most {_MAX_FLAPS:,} periods")
+    if kind == "switch-reboot":
+        given.setdefault("for", 120)  # published: MRC paper, arXiv 2605.04333
+    return Fault(
+        text, kind, **{f"{k}_seconds" if k in _DURATIONS else k: v for k, v in given.items()}
+    )
+
+
+def _value(key: str, text: str) -> Any:
+    if key == "during":
+        return text
+    if key in _DURATIONS:
+        seconds = quantity(text, SECONDS)
+        if not (0 if key in ("at", "notice") else 1e-9) <= seconds <= 1e9:
+            raise ValueError("valid are times above 0 and up to 1e9 s, such as 90s or 5ms")
+        return seconds
+    if key == "loss":
+        if not 0 < (loss := quantity(text, SHARE)) <= 1:
+            raise ValueError("valid are shares above 0 and up to 1, such as 0.01 or 1%")
+        return loss
+    if key == "factor":
+        if not 1 <= (factor := quantity(text, {"x": 1})) <= 1e6:
+            raise ValueError("valid is how many times slower, from 1")
+        return factor
+    if key == "axis":
+        if text.lower() not in ("x", "y", "z"):
+            raise ValueError("valid are x, y and z")
+        return "xyz".index(text.lower())
+    if key == "slice" and text.lower() == "any":
+        return ANY_SLICE
+    if not text.isdecimal():
+        raise ValueError("valid are whole numbers from 0")
+    return int(text)

@@ -1,0 +1,86 @@
+"""The fabric that joins a fleet's slices."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from byways.cluster.config import NetworkConfig
+from byways.cluster.faults import Fault
+from byways.cluster.network.fabric import MAX_PLANES, Fabric
+from byways.cluster.network.fluid_routes import Routes, route
+from byways.cluster.network.impairments import LinkState, link_state
+from byways.cluster.network.transports import TRANSPORTS, configured
+from byways.cluster.network.workload import Setup
+from byways.cluster.topology import Fleet, Floats, Ints
+
+
+@dataclass(frozen=True)
+class Dcn:
+    """Two tiers. Each slice has leaves of its own, so traffic between slices crosses the spines."""
+
+    fleet: Fleet
+    config: NetworkConfig
+    faults: tuple[Fault, ...] = ()  # timed, and naming the fabric's own hosts
+    seed: int = 0
+
+    @cached_property
+    def setup(self) -> Setup:
+        config, shape = self.config, self.fleet.shape
+        planes = config.planes or (
+            MAX_PLANES if TRANSPORTS[config.transport].evs_per_flow > 1 else 1
+        )
+        fabric = Fabric(
+            hosts=self.fleet.slices * self._places_per_slice,
+            hosts_per_leaf=min(config.hosts_per_leaf, shape.hosts),
+            spines=config.spines,
+            planes=planes,
+            link_gbps=(config.dcn_gbps_per_chip or shape.chip.dcn_gbps)
+            * shape.chips_per_host
+            / planes,
+            link_latency_us=config.dcn_latency_us / 4,
+        )
+        transport = configured(
+            config.transport,
+            reconvergence_seconds=config.reconvergence_seconds,
+            roce_timeout_seconds=config.roce_timeout_seconds,
+        )
+        return Setup(fabric, transport, self.faults, self.seed)
+
+    @cached_property
+    def _places_per_slice(self) -> int:
+        hosts, per_leaf = self.fleet.shape.hosts, self.config.hosts_per_leaf
+        return hosts if hosts <= per_leaf else math.ceil(hosts / per_leaf) * per_leaf
+
+    def place_of(self, hosts: Ints) -> Ints:
+        """From the fleet's numbers for hosts to the fabric's."""
+        slices, own = np.divmod(hosts, self.fleet.shape.hosts)
+        return np.asarray(slices * self._places_per_slice + own)
+
+    def with_faults(self, faults: Iterable[Fault]) -> "Dcn":
+        def placed(fault: Fault) -> Fault:
+            if fault.host is None:
+                return fault
+            host = (fault.slice or 0) * self.fleet.shape.hosts + fault.host
+            return replace(fault, host=int(self.place_of(np.array(host))))
+
+        return replace(self, faults=(*self.faults, *map(placed, faults)))
+
+    def host_pairs(
+        self, sources: Ints, targets: Ints, size_bytes: Floats
+    ) -> tuple[Ints, Ints, Floats]:
+        """Adds up what devices send, into one flow for each pair of hosts."""
+        here, there = (self.place_of(self.fleet.host_of(devices)) for devices in (sources, targets))
+        pairs, position = np.unique(here << 32 | there, return_inverse=True)
+        return pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(position, size_bytes).astype(np.float64)
+
+    def routes(self, sources: Ints, targets: Ints, size_bytes: Floats, seconds: float) -> Routes:
+        state = _link_state(self.setup, seconds if self.faults else 0)
+        return route(self.setup, state, *self.host_pairs(sources, targets, size_bytes))
+
+
+@lru_cache(maxsize=16)
+def _link_state(setup: Setup, seconds: float) -> LinkState:
+    return link_state(setup.fabric, setup.transport, setup.faults, seconds)

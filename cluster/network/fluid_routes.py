@@ -1,0 +1,94 @@
+"""The flow level's routes: for how long flows would hold each link, given the links' state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byways.cluster.network.impairments import LinkState
+from byways.cluster.network.transports import entropy_paths
+from byways.cluster.network.workload import Setup, flow_keys
+from byways.cluster.topology import Floats, Ints
+
+# Fitted to the packet level: the share of a switch's uplinks that sprayed flows can fill, since
+# their entropy values cover the links unevenly.
+SPRAY_FILL = 0.86
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Flow `flows[i]` needs `links[i]` to itself for `busy_seconds[i]`, as its `hops[i]`th link."""
+
+    flows: Ints
+    links: Ints
+    busy_seconds: Floats
+    hops: Ints
+    blocked: NDArray[np.bool_]  # by flow: nothing gets through
+
+
+def route(
+    setup: Setup, state: LinkState, sources: Ints, targets: Ints, size_bytes: Floats
+) -> Routes:
+    fabric, transport = setup.fabric, setup.transport
+    wire_bytes = size_bytes + np.ceil(size_bytes / transport.payload_bytes) * transport.header_bytes
+    adapts = transport.evs_per_flow > 1 and transport.ecn_skips
+    links, shares, blocked = (_pooled if adapts else _hashed)(setup, state, sources, targets)
+    flows, column = np.nonzero(shares)
+    seconds = wire_bytes[flows] * 8 / (fabric.link_gbps * 1e9) * shares[flows, column]
+    return Routes(flows, links[flows, column], seconds, column % 6, blocked)
+
+
+def _pooled(
+    setup: Setup, state: LinkState, sources: Ints, targets: Ints
+) -> tuple[Ints, Floats, NDArray[np.bool_]]:
+    """Spraying fills a switch's uplinks as one pool, named by the first. Planes get equal shares."""
+    fabric, rate = setup.fabric, state.speed * (1 - state.loss) * ~state.withdrawn
+    planes, spines = np.arange(fabric.planes), np.arange(fabric.spines)
+    uplinks = fabric.leaf_uplink(planes[:, None, None], np.arange(fabric.leaves)[:, None], spines)
+    pools, alive = rate.copy(), rate[uplinks] > 0
+    pools[uplinks[..., 0]] = pools[uplinks[..., 0] ^ 1] = SPRAY_FILL * rate[uplinks].sum(axis=2)
+    for pod in range(fabric.pods if fabric.cores else 0):
+        first = fabric.spine_uplink(planes, np.array(pod), np.array(0), 0)
+        used = alive[:, pod * fabric.leaves_per_pod :][:, : fabric.leaves_per_pod].any(axis=1)
+        pools[first] = pools[first ^ 1] = SPRAY_FILL * fabric.cores * used.sum(axis=1)
+    links = fabric.path_links(sources[:, None], targets[:, None], planes, np.array(0))
+    capacity = np.where(links >= 0, pools[links], np.inf)
+    usable = (capacity > 0).all(axis=2)
+    if not alive.all():  # two leaves may each have links, but to different spines
+        joined = alive.astype(np.float32) @ alive.astype(np.float32).swapaxes(1, 2) > 0
+        ends = (hosts // fabric.hosts_per_leaf for hosts in (sources, targets))
+        usable &= joined[:, *ends].T | (links[..., 1] < 0)
+    share = usable / np.maximum(usable.sum(axis=1, keepdims=True), 1)
+    shares = share[..., None] / np.maximum(capacity, 1e-12)
+    return links.reshape(len(links), -1), shares.reshape(len(links), -1), ~usable.any(axis=1)
+
+
+def _hashed(
+    setup: Setup, state: LinkState, sources: Ints, targets: Ints
+) -> tuple[Ints, Floats, NDArray[np.bool_]]:
+    """Each entropy value keeps to its path, or to the next one that routing has not withdrawn."""
+    fabric, transport = setup.fabric, setup.transport
+    planes, paths = entropy_paths(fabric, transport, flow_keys(sources, targets), setup.seed)
+    ends = np.broadcast_arrays(sources[:, None], targets[:, None], planes)
+    links = fabric.path_links(*ends, paths)
+    for offset in range(1, fabric.paths_per_plane if state.withdrawn.any() else 0):
+        if not (gone := (state.withdrawn[links] & (links >= 0))[..., 1:5].any(axis=2)).any():
+            break
+        others = (paths[gone] + offset) % fabric.paths_per_plane
+        links[gone] = fabric.path_links(*(part[gone] for part in ends), others)
+    used = links >= 0
+    arrives = np.where(used, 1 - state.loss[links], 1).prod(axis=2)
+    copies = 1 / np.maximum(arrives.sum(axis=1, keepdims=True), 1e-12) * (arrives > 0)
+    if transport.is_roce:  # a loss wastes all that is sent in the round trip that reports it
+        round_trip_seconds = transport.round_trip_seconds(fabric, used.sum(axis=2))
+        copies *= (
+            1
+            + (1 - arrives)
+            * round_trip_seconds
+            * fabric.link_gbps
+            * 1e9
+            / 8
+            / transport.packet_bytes
+        )
+    shares = used * copies[..., None] / state.speed[links]
+    return links.reshape(len(links), -1), shares.reshape(len(links), -1), ~arrives.any(axis=1)

@@ -1,0 +1,1 @@
+"""The packet level, compiled with Numba. `run.simulate` is its entry point."""

@@ -1,0 +1,42 @@
+"""The pool of packets, and a timing wheel that schedules them in constant time."""
+
+from byways.cluster.network.packets.state import NONE, Sim, compiled
+
+WHEEL_TICKS = 2**15  # an event beyond one lap waits in its place for later laps
+
+
+@compiled
+def allocate(sim: Sim, kind: int, flow: int) -> int:
+    g = sim.globals[0]
+    index: int = g.free_head
+    packet = sim.packets[index]
+    g.free_head, g.free_count = packet.next, g.free_count - 1
+    packet.kind, packet.flow = kind, flow
+    packet.marked = packet.wants_ack = 0
+    return index
+
+
+@compiled
+def release(sim: Sim, index: int) -> None:
+    g = sim.globals[0]
+    sim.packets[index].next = g.free_head
+    g.free_head, g.free_count = index, g.free_count + 1
+
+
+@compiled
+def schedule(sim: Sim, index: int, time: float) -> None:
+    g, packet = sim.globals[0], sim.packets[index]
+    packet.time, packet.next = time, NONE
+    tick = max(int(time * g.ticks_per_ns), g.tick) & (WHEEL_TICKS - 1)
+    if sim.wheel[tick, 0] == NONE:
+        sim.wheel[tick, 0] = index
+    else:
+        sim.packets[sim.wheel[tick, 1]].next = index
+    sim.wheel[tick, 1] = index
+
+
+@compiled
+def schedule_for_link(sim: Sim, kind: int, link: int, time: float) -> None:
+    index = allocate(sim, kind, NONE)
+    sim.packets[index].link = link
+    schedule(sim, index, time)

@@ -1,0 +1,101 @@
+"""The transports, as the settings in which they differ. `docs/network.md` marks each one's origin."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from byways.cluster.network.fabric import Fabric
+from byways.cluster.topology import Ints
+
+TransportName = Literal["mrc", "spray_nscc", "spray_oblivious_nscc", "ecmp_nscc", "ecmp_roce_pfc"]
+
+CONTROL_BYTES = 64  # of an ACK, a probe or a trimmed packet
+_TIMEOUT_RTTS = 7.8  # as in htsim
+_FIXED_RETRIES = 7
+_DOUBLING_RETRIES = 17
+
+
+@dataclass(frozen=True)
+class Transport:
+    """Sizes that are None follow from the fabric's bandwidth-delay product."""
+
+    name: TransportName
+    evs_per_flow: int
+    ecn_skips: int = 0  # how many turns an entropy value misses for a mark
+    trim_skips: int = 0
+    most_skips: int = 0
+    payload_bytes: int = 4096
+    header_bytes: int = 64
+    ecn_on_last_hop: bool = True
+    queue_bytes: int | None = None
+    ecn_min_bytes: int | None = None
+    ecn_max_bytes: int | None = None
+    pfc_pause_bytes: int = 15 * 4096
+    pfc_resume_bytes: int = 12 * 4096
+    reconvergence_seconds: float = 3
+    roce_timeout_seconds: float = 4.096e-6 * 2**20
+
+    @property
+    def is_mrc(self) -> bool:
+        """It routes at the source, so it needs no reconvergence, and it retires lossy paths."""
+        return self.name == "mrc"
+
+    @property
+    def is_roce(self) -> bool:
+        return self.name == "ecmp_roce_pfc"
+
+    @property
+    def packet_bytes(self) -> int:
+        return self.payload_bytes + self.header_bytes
+
+    def round_trip_seconds(self, fabric: Fabric, link_hops: Any) -> Any:
+        """Of a full packet and its ACK, on idle links."""
+        sending = (self.packet_bytes + CONTROL_BYTES) * 8 / (fabric.link_gbps * 1e9)
+        switching = 2e-6 * fabric.switch_latency_us * (link_hops - 1)
+        return link_hops * (2e-6 * fabric.link_latency_us + sending) + switching
+
+    def retry_seconds(self, fabric: Fabric) -> tuple[float, ...]:
+        """When a stalled flow tries again, from the start of the stall. At the last, it fails."""
+        if self.is_roce:
+            timeouts = [self.roce_timeout_seconds] * (_FIXED_RETRIES + 1)
+        else:
+            base = _TIMEOUT_RTTS * self.round_trip_seconds(
+                fabric, max(fabric.most_switch_hops + 1, 4)
+            )
+            timeouts = [base] * _FIXED_RETRIES + [
+                base * 2**i for i in range(1, _DOUBLING_RETRIES + 1)
+            ]
+        return tuple(itertools.accumulate(timeouts))
+
+
+_SPRAY = Transport("spray_nscc", 128, ecn_skips=1, trim_skips=4, most_skips=15)
+TRANSPORTS: dict[str, Transport] = {
+    "mrc": Transport("mrc", 128, 1, 1, 1, header_bytes=162, ecn_on_last_hop=False),
+    "spray_nscc": _SPRAY,
+    "spray_oblivious_nscc": Transport("spray_oblivious_nscc", 128),
+    "ecmp_nscc": Transport("ecmp_nscc", 1),
+    "ecmp_roce_pfc": Transport("ecmp_roce_pfc", 1),
+}
+
+
+def configured(name: str, **settings: Any) -> Transport:
+    return replace(TRANSPORTS[name], **{k: v for k, v in settings.items() if v is not None})
+
+
+def entropy_paths(fabric: Fabric, transport: Transport, keys: Ints, seed: int) -> tuple[Ints, Ints]:
+    """The plane and path of each entropy value of the flows with these `keys`, a row for each."""
+    count = transport.evs_per_flow
+    count = count if count == 1 else max(count // fabric.planes, 1) * fabric.planes
+    mixed = (keys[:, None].astype(np.uint64) << np.uint64(16)) + np.arange(count, dtype=np.uint64)
+    mixed += np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's finisher
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(odd)
+    hashed = (mixed >> np.uint64(20)).astype(np.int64)
+    spread = (
+        hashed // fabric.paths_per_plane
+        if count == 1
+        else np.arange(count) * fabric.planes // count
+    )
+    return np.broadcast_to(spread % fabric.planes, hashed.shape), hashed % fabric.paths_per_plane
