@@ -11,8 +11,8 @@ ray:
   # it. Each slice gets at least one.
   max_host_processes: 8
   start_timeout_wall_seconds: 180
-  # A process that stays silent for this long ends the run with an error.
-  heartbeat_timeout_wall_seconds: 30
+  # A host that stays silent for this long is replaced. Any other actor's silence ends the run.
+  heartbeat_timeout_wall_seconds: 10
 
 # The emulated TPUs. null: one v5e-8 slice, or under `byways demo` the demo's own fleet.
 fleet:
@@ -26,8 +26,19 @@ network:
   dcn_gbps_per_chip: null
   dcn_latency_us: 50        # assumed; also the distance from the client to a host
   client_gbps: 100          # assumed; carries uploads and read-backs
+  storage_gbps: 200         # assumed; for the whole job's checkpoints
+  twisted_ici: false        # for slices shaped AxAx2A or Ax2Ax2A
+  # The fabric between slices; see docs/network.md. Its shape is assumed.
+  transport: mrc            # or spray_nscc, spray_oblivious_nscc, ecmp_nscc, ecmp_roce_pfc
+  level: flow               # or packet, which is far slower
+  planes: null              # null: 8, or 1 for a transport with a single path
+  hosts_per_leaf: 32
+  spines: 32
+  reconvergence_seconds: 3  # assumed; MRC needs none
+  roce_timeout_seconds: 4.294967296  # published: NCCL's default
 
 controller:
+  mode: single              # or multi, the baseline in docs/failures.md
   # What each execute, copy, reshard or upload costs the client.
   dispatch_us: 50           # assumed
   # What each computation costs its slice's scheduler, which works while the devices compute.
@@ -36,8 +47,19 @@ controller:
   # The most nodes in one program graph. null: all that are queued. Only wall time depends on it.
   max_batch_nodes: null
 
-# This version simulates no faults, so the list must be empty.
+# What follows a fault; see docs/failures.md. All are assumed.
+recovery:
+  spare_slices: 0
+  spare_cubes: 0
+  provision_seconds: 60      # until a spare slice is ready
+  recompile_seconds: 30      # of its programs, meanwhile
+  cube_swap_seconds: 10      # until the optical switches have joined a spare cube
+  stall_timeout_seconds: 60  # after which a stalled host's slice is given up
+  restart_seconds: 300       # of a multi-controller job, once it has all its slices
+  max_restarts: 1000
+
+# Such as 'slice-down slice=1 at=5s for=90s'. --fault replaces the list.
 faults: []
 
-# Reaches the script as $BYWAYS_SEED. The demos seed themselves from it.
+# Seeds the faults and the network's hashes, and reaches the script as $BYWAYS_SEED.
 seed: 0

@@ -7,10 +7,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from byways.cluster.errors import BywaysError, FleetError
+from byways.cluster.errors import BywaysError, FleetError, ProcessLostError
 
 Handle = Any  # of an actor
 Ref = Any  # to the result of a call
+Named = tuple[str, Handle]  # a replacement has a name of its own
+Lost = dict[str, str]  # why each of some actors is given up, by name
+
+MEMORY_MEND = "If memory ran out, lower ray.max_host_processes or use --shapes-only"
 
 
 def actor_class(cls: type, *side_threads: str) -> Handle:
@@ -28,10 +32,7 @@ def result(ref: Ref, who: str) -> Any:
             raise error.cause from None
         raise FleetError(f"{who} hit a bug in Byways; please report it:\n{error}") from None
     except RayError as error:
-        raise FleetError(
-            f"the process of {who} was lost ({type(error).__name__}), and its arrays with it. "
-            "If the machine ran out of memory, lower ray.max_host_processes or use --shapes-only"
-        ) from None
+        raise ProcessLostError(f"the process of {who} was lost ({type(error).__name__})") from None
 
 
 def results(refs: Mapping[str, Ref], timeout_wall_seconds: float, key: str) -> list[Any]:
@@ -45,16 +46,28 @@ def results(refs: Mapping[str, Ref], timeout_wall_seconds: float, key: str) -> l
         for ref in done:
             result(ref, names[ref])
         if missed_wall_seconds >= timeout_wall_seconds:
-            raise FleetError(
+            raise ProcessLostError(
                 f"{names[waiting[0]]} did not answer for {missed_wall_seconds} s. "
                 f"If its machine is only slow, raise {key}"
             )
     return [result(ref, who) for who, ref in refs.items()]
 
 
-def heartbeats(actors: Mapping[str, Handle], timeout_wall_seconds: float) -> None:
-    refs = {who: actor.heartbeat.remote() for who, actor in actors.items()}
-    results(refs, timeout_wall_seconds, "ray.heartbeat_timeout_wall_seconds")
+def heartbeats(
+    actors: Mapping[str, Handle], timeout_wall_seconds: float, replaceable: bool = False
+) -> Lost:
+    """The hosts that these actors report lost, and those of them that are lost, if `replaceable`."""
+    refs, lost = {who: actor.heartbeat.remote() for who, actor in actors.items()}, Lost()
+    for who, ref in refs.items():
+        try:
+            lost |= results({who: ref}, timeout_wall_seconds, "ray.heartbeat_timeout_wall_seconds")[
+                0
+            ]
+        except ProcessLostError as error:
+            if not replaceable:
+                raise
+            return lost | {who: str(error)}  # at once, or the waits would add up
+    return lost
 
 
 class Unawaited:
@@ -68,15 +81,16 @@ class Unawaited:
         with self._lock:
             self._calls[ref] = who
 
-    def check(self) -> None:
-        """Raises if any has failed."""
+    def failed(self) -> Lost:
         with self._lock:
             refs = list(self._calls)
         done = ray.wait(refs, num_returns=len(refs), timeout=0)[0] if refs else []
         with self._lock:
             finished = {ref: self._calls.pop(ref) for ref in done}
-        try:
-            ray.get(done)
-        except RayError:
-            for ref, who in finished.items():
+        lost = Lost()
+        for ref, who in finished.items():
+            try:
                 result(ref, who)
+            except ProcessLostError as error:
+                lost[who] = str(error)
+        return lost

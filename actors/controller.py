@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import ray
 
 from byways.actors import calls
-from byways.actors.calls import Handle, actor_class
+from byways.actors.calls import Handle, Lost, actor_class
 from byways.cluster.config import Config
-from byways.cluster.network.sharing import Completion
+from byways.cluster.errors import FleetError
+from byways.cluster.faults import Fault
+from byways.cluster.network.sharing import Completion, NewFlows
 from byways.programs import graph
-from byways.programs.flows import NewFlows
 from byways.programs.placement import Placement
 from byways.programs.timeline import Timeline
 
@@ -32,19 +33,24 @@ class Controller:
         self._launch()
         answers = []
         for node, replies in zip(nodes, host_replies, strict=True):
-            self._timeline.add(node)
+            failure = self._timeline.add(node)
             if isinstance(node, graph.Ticketed):
-                answers.append(graph.Answer(node.ticket, self._timeline.clock_ns, replies))
+                answers.append(graph.Answer(node.ticket, self._timeline.clock_ns, replies, failure))
         return graph.Receipt(tuple(answers), self._timeline.take_events(), self._timeline.clock_ns)
 
+    def sends_issued(self) -> int:
+        return self._placement.next_send_key
+
     @ray.method(concurrency_group="heartbeat")
-    def heartbeat(self) -> None:
+    def heartbeat(self) -> Lost:
         actors = {f"slice {i}": actor for i, actor in enumerate(self._slices)}
-        calls.heartbeats(
+        lost = calls.heartbeats(
             {**actors, "the network actor": self._network},
             self._config.ray.heartbeat_timeout_wall_seconds + HEARTBEAT_MARGIN_WALL_SECONDS,
         )
-        self._launches.check()
+        if failed := self._launches.failed():
+            raise FleetError(next(iter(failed.values())))
+        return lost
 
     def _launch(self) -> None:
         by_slice: dict[int, dict[int, bytes]] = defaultdict(dict)
@@ -53,8 +59,10 @@ class Controller:
         for index, batches in by_slice.items():
             self._launches.add(self._slices[index].launch.remote(batches), f"slice {index}")
 
-    def _advance_network(self, time_ns: int, new_flows: NewFlows) -> Completion | None:
-        ref = self._network.advance.remote(time_ns, new_flows)
+    def _advance_network(
+        self, time_ns: int, new_flows: NewFlows, new_faults: tuple[Fault, ...]
+    ) -> Completion | None:
+        ref = self._network.advance.remote(time_ns, new_flows, new_faults)
         completion: Completion | None = calls.result(ref, "the network actor")
         return completion
 

@@ -4,13 +4,13 @@ import pickle
 import queue
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from types import ModuleType
 
 import ray
 
-from byways.actors.calls import Handle, Unawaited, actor_class
+from byways.actors.calls import Lost, Named, Unawaited, actor_class
 from byways.cluster.errors import FleetError
 from byways.programs.instructions import HostReply, Parcel
 from byways.programs.shard_store import ShardStore
@@ -30,7 +30,8 @@ class Host:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._peers: list[tuple[str, Handle]] = []
+        self._peers: list[Named] = []
+        self._forsaken: dict[int, int] = {}  # by host: its sends with keys above this will not come
         self._batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[HostReply] = queue.SimpleQueue()
         self._inbox: dict[int, Parcel] = {}
@@ -40,8 +41,12 @@ class Host:
         self._store = ShardStore(self._send, self._receive, self._replies.put)
         threading.Thread(target=self._work, daemon=True).start()
 
-    def meet(self, peers: list[tuple[str, Handle]]) -> None:
-        self._peers = peers
+    def meet(self, peers: list[Named], replaced: Sequence[int] = (), next_key: int = 0) -> None:
+        with self._delivered:
+            self._peers = peers
+            self._forsaken |= dict.fromkeys(replaced, next_key)
+            self._store.forgetful |= bool(replaced)
+            self._delivered.notify()
 
     def execute(self, pickled_instructions: bytes) -> None:
         self._batches.put(pickled_instructions)
@@ -74,10 +79,10 @@ class Host:
         return replies + [self._replies.get() for _ in range(self._replies.qsize())]
 
     @ray.method(concurrency_group="heartbeat")
-    def heartbeat(self) -> None:
+    def heartbeat(self) -> Lost:
         if self._crash:
             raise FleetError(f"{self._name} hit a bug in Byways; please report it:\n{self._crash}")
-        self._sends.check()
+        return self._sends.failed()
 
     def _work(self) -> None:
         try:
@@ -91,10 +96,15 @@ class Host:
         name, peer = self._peers[host]
         self._sends.add(peer.deliver.remote({key: parcel}), name)
 
-    def _receive(self, key: int) -> Parcel:
+    def _receive(self, key: int, sender: int | None) -> Parcel | None:
+        def is_settled() -> bool:
+            return key in self._inbox or (
+                sender is not None and key > self._forsaken.get(sender, 0)
+            )
+
         with self._delivered:
-            self._delivered.wait_for(lambda: key in self._inbox)
-            return self._inbox.pop(key)
+            self._delivered.wait_for(is_settled)
+            return self._inbox.pop(key, None)
 
 
 HostActor = actor_class(Host, "compile", "collect", "heartbeat")

@@ -2,7 +2,7 @@
 
 import ray
 
-from byways.actors.calls import actor_class
+from byways.actors.calls import Lost, actor_class
 from byways.cluster.config import Config
 from byways.cluster.faults import Fault
 from byways.cluster.network.sharing import Completion, NewFlows, SharedNetwork
@@ -18,8 +18,8 @@ class Network:
         return self._network.advance(time_ns, new_flows, new_faults)
 
     @ray.method(concurrency_group="heartbeat")
-    def heartbeat(self) -> None:
-        """Answering is all that it has to do."""
+    def heartbeat(self) -> Lost:
+        return {}
 
 
 NetworkActor = actor_class(Network, "heartbeat")

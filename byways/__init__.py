@@ -4,10 +4,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from byways._api import abstract_mesh, estimate, now, record, sleep, span, start
+    from byways._api import abstract_mesh, estimate, inject, now, record, sleep, span, start
     from byways.cluster.errors import BywaysError
 
-__all__ = ["BywaysError", "abstract_mesh", "estimate", "now", "record", "sleep", "span", "start"]
+__all__ = [
+    "BywaysError",
+    "abstract_mesh",
+    "estimate",
+    "inject",
+    "now",
+    "record",
+    "sleep",
+    "span",
+    "start",
+]
 
 # In a checkout, actors/, cluster/, examples/ and programs/ lie beside this folder. Ray's copy of a
 # working directory shadows the installed package, so this copy has to find them by itself.

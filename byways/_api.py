@@ -1,22 +1,20 @@
 """The public functions."""
 
 import contextlib
-import itertools
 import json
 import math
+import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from byways._client import connection
-from byways.cluster.errors import BywaysError
+from byways.cluster.errors import BywaysError, ConfigError
 
 if TYPE_CHECKING:
     from jax.sharding import AbstractMesh
 
     from byways._estimate.result import Estimate
-
-_span_keys = itertools.count()
 
 
 def start(
@@ -66,12 +64,19 @@ def span(name: str, **labels: object) -> Iterator[None]:
     if (link := connection.current()) is None:
         yield
         return
-    key, text = next(_span_keys), json.dumps(labels, default=str) if labels else None
-    link.call(kind="begin", name=name, key=key, labels=text)
-    try:
+    with link.span(name, json.dumps(labels, default=_label) if labels else None):
         yield
-    finally:
-        link.call(kind="end", name=name, key=key)
+
+
+def inject(fault: str) -> None:
+    """Adds a fault, as in `slice-down slice=1 for=90s`. It strikes now, or `at=` after now."""
+    _check_name("inject", fault)
+    try:
+        _fleet("inject").call(kind="inject", text=fault)
+    except RuntimeError as error:
+        if (text := str(error)).startswith(prefix := "INVALID_ARGUMENT: "):
+            raise ConfigError(text.removeprefix(prefix)) from None
+        raise
 
 
 def record(name: str, value: SupportsFloat) -> None:
@@ -120,6 +125,10 @@ def estimate(
     from byways._estimate.result import estimate_function
 
     return estimate_function(function, arguments, make_fleet(tpu, slices))
+
+
+def _label(value: object) -> object:
+    return int(value) if isinstance(value, numbers.Integral) else str(value)
 
 
 def _check_name(function: str, name: object) -> None:

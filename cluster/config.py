@@ -55,7 +55,7 @@ class RayConfig(Section):
     address: Annotated[str, AfterValidator(_ray_address)] | None = None
     max_host_processes: _Count = 8
     start_timeout_wall_seconds: _Timeout = 180
-    heartbeat_timeout_wall_seconds: _Timeout = 30
+    heartbeat_timeout_wall_seconds: _Timeout = 10
 
 
 class FleetConfig(Section):

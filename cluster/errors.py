@@ -15,3 +15,7 @@ class UnsupportedError(BywaysError):
 
 class FleetError(BywaysError, RuntimeError):
     """Ray or one of the real processes behind the fleet failed."""
+
+
+class ProcessLostError(FleetError):
+    """An actor's process died, or stopped answering."""

@@ -51,7 +51,8 @@ def main() -> None:
         start = time.perf_counter()
         state, loss = train(state, *counting_batch(model, step, batch, options.seq_len))
         byways.record("loss", loss)
-        print(f"step {step:3}  loss {loss:.3f}  {time.perf_counter() - start:.4f} s", flush=True)
+        byways.record("step_seconds", seconds := time.perf_counter() - start)
+        print(f"step {step:3}  loss {loss:.3f}  {seconds:.4f} s", flush=True)
 
 
 if __name__ == "__main__":

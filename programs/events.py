@@ -3,7 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
-EventKind = Literal["compute", "transfer", "upload", "read", "wait", "sleep", "span", "metric"]
+EventKind = Literal[
+    "compute",
+    "aborted",
+    "transfer",
+    "upload",
+    "read",
+    "store",
+    "wait",
+    "sleep",
+    "span",
+    "metric",
+    "fault",
+    "restart",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,3 +35,8 @@ class Event:
     size_bytes: int = 0
     value: float | None = None
     labels: str | None = None
+    failed: bool = False  # of a span that an exception ended
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)

@@ -1,19 +1,21 @@
 """The timeline's side of the network: starts flows, and wakes whoever waits for them."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import simpy
 
+from byways.cluster.faults import Fault
 from byways.cluster.network.links import Traffic
-from byways.cluster.network.sharing import Completion
+from byways.cluster.network.sharing import Completion, NewFlows
 
-NewFlows = Mapping[int, tuple[Traffic, ...]]
-Advance = Callable[[int, NewFlows], Completion | None]  # takes the simulated time in ns
+Advance = Callable[[int, NewFlows, tuple[Fault, ...]], Completion | None]  # from the time in ns
 
 
 class Flows:
     """Asks the network only when a flow starts or ends, so simulated events alone drive it."""
+
+    FAILED = object()  # the value of a flow's event if it ran out of retries
 
     def __init__(self, env: simpy.Environment, advance: Advance) -> None:
         self._env = env
@@ -30,8 +32,12 @@ class Flows:
         self._ask({flow: traffic})
         return arrival
 
-    def _ask(self, new_flows: NewFlows) -> None:
-        self._forecast = forecast = self._advance(int(self._env.now), new_flows)
+    def add_fault(self, fault: Fault) -> None:
+        self._deliver_due()
+        self._ask({}, fault)
+
+    def _ask(self, new_flows: NewFlows, *new_faults: Fault) -> None:
+        self._forecast = forecast = self._advance(int(self._env.now), new_flows, new_faults)
         if forecast is not None:
             alarm = self._env.timeout(forecast.time_ns - int(self._env.now))
             alarm.callbacks.append(self._wake)
@@ -47,5 +53,5 @@ class Flows:
             return False
         self._forecast = None
         for flow in forecast.flows:
-            self._arrivals.pop(flow).succeed()
+            self._arrivals.pop(flow).succeed(self.FAILED if flow in forecast.failed else None)
         return True

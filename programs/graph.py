@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from byways.cluster.faults import Fault
 from byways.cluster.network.links import Traffic
 from byways.cluster.topology import Devices
 from byways.programs.events import Event
@@ -29,6 +30,17 @@ def value_ids(*operands: Operand) -> Iterator[int]:
             yield from dict.fromkeys(value for value, _ in operand)
 
 
+RESTART = "ABORTED"  # the status of a failure for which the launcher starts the script again
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Stands in for shards that could not be made. It surfaces when they are awaited or read."""
+
+    status: str  # the name of a gRPC status code
+    message: str
+
+
 @dataclass(frozen=True, slots=True)
 class Located:
     """An operand together with how it is cut and where its shards are."""
@@ -45,6 +57,7 @@ class GangPrice:
 
     compute_seconds: float
     ici_seconds: float
+    ici_busy_seconds: float  # with what compute hides
     dcn_stall_seconds: float
     hidden_traffic: Traffic | None  # starts with the program
     exposed_traffic: Traffic | None  # starts when all else is done
@@ -60,6 +73,7 @@ class Load:
     devices: Devices
     price: GangPrice
     per_shard: bool
+    result_bytes: tuple[int, ...]  # of a shard of each
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +122,7 @@ class Upload:
     sent_bytes: int  # a host gets one copy of a shard that several of its devices hold
     to_host_memory: bool
     real: bool
+    from_storage: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,8 +135,9 @@ class Wait:
     """The client waits until these values are ready. If not `timed`, no simulated time passes."""
 
     ticket: int
-    values: tuple[int, ...]
+    operands: tuple[Operand, ...]
     timed: bool = True
+    stored_bytes: int = 0  # that the hosts then write to storage
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +147,7 @@ class Read:
     ticket: int
     shards: tuple[ShardRef, ...]
     shard_bytes: int
+    timed: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +162,7 @@ class Sleep:
 class Mark:
     """A span's edge or a metric, at the client's time. `key` pairs the edges of a span."""
 
-    kind: Literal["begin", "end", "metric"]
+    kind: Literal["begin", "begin storage", "end", "fail", "metric"]
     name: str
     key: int = 0
     value: float | None = None
@@ -159,8 +176,20 @@ class Drain:
     ticket: int
 
 
-Ticketed = Wait | Read | Sleep | Drain  # the client awaits an answer to these
-Node = Load | Unload | Compute | Transfer | Upload | Free | Mark | Ticketed
+@dataclass(frozen=True, slots=True)
+class Inject:
+    fault: Fault
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """With many controllers: the script has been ended, and waits to start again."""
+
+    ticket: int
+
+
+Ticketed = Wait | Read | Sleep | Restart | Drain  # the client awaits an answer to these
+Node = Load | Unload | Compute | Transfer | Upload | Free | Mark | Inject | Ticketed
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +199,7 @@ class Answer:
     ticket: int
     clock_ns: int
     host_replies: int
+    failure: Failure | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,16 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byways.programs.dtypes import numpy_dtype
-from byways.programs.graph import Operand, ShardRef, Unload
+from byways.programs.graph import Failure, Operand, ShardRef, Unload
 from byways.programs.tiling import Shape, Tiling
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    """Stands in for shards that could not be made. It surfaces when they are awaited or read."""
-
-    status: str  # the name of a gRPC status code
-    message: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +76,8 @@ class Receive:
     """Waits for a parcel. An upload's key is its value's id; a `Send`'s key is negative."""
 
     key: int
+    sender: int | None = None
+    values: tuple[int, ...] = ()  # that the sender's parcel has shards of
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,6 @@ Every host's instructions follow the one order of the nodes, and a `Send` is alw
 its `Receive`. So no two hosts can wait for each other.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -63,7 +62,7 @@ class Placement:
         self._host_map = host_map
         self._programs: dict[int, graph.Load] = {}
         self._resting: dict[int, _Resting] = {}
-        self._send_keys = itertools.count(-1, -1)
+        self.next_send_key = -1
         self._issued: dict[int, list[do.Instruction]] = defaultdict(list)
 
     def add(self, node: graph.Node) -> int:
@@ -150,9 +149,9 @@ class Placement:
                 by_home[resting.home_of(shard)].append((value, shard))
                 resting.copies.setdefault(host, set()).add(shard)
         for home, refs in by_home.items():
-            key = next(self._send_keys)
+            key, self.next_send_key = self.next_send_key, self.next_send_key - 1
             self._issued[home].append(do.Send(key, host, tuple(refs)))
-            self._issued[host].append(do.Receive(key))
+            self._issued[host].append(do.Receive(key, home, tuple(graph.value_ids(tuple(refs)))))
 
     def _rest_with_owners(self, value: int, devices: Devices) -> dict[int, tuple[int, ...]]:
         homes = owned_positions(self._host_map, devices)
@@ -161,9 +160,11 @@ class Placement:
 
     def _confirm(self, node: graph.Wait) -> int:
         by_host = defaultdict(list)
-        for value in node.values:
-            if value in self._resting:
-                for host in self._resting[value].homes:
+        for operand in node.operands:
+            for value in filter(self._resting.__contains__, graph.value_ids(operand)):
+                resting = self._resting[value]
+                refs = [] if isinstance(operand, int) else [i for v, i in operand if v == value]
+                for host in set(map(resting.home_of, refs)) or resting.homes:
                     by_host[host].append(value)
         for host, values in by_host.items():
             self._issued[host].append(do.Confirm(node.ticket, tuple(values)))

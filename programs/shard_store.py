@@ -6,11 +6,16 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from byways.programs import instructions as do
-from byways.programs.graph import Operand, ShardRef, Unload, value_ids
-from byways.programs.instructions import Failure, HostReply, Parcel
+from byways.programs.graph import Failure, Operand, ShardRef, Unload, value_ids
+from byways.programs.instructions import HostReply, Parcel
 from byways.programs.tiling import cut_box
 
 Shards = Mapping[int, NDArray[Any]]  # by position in a device list
+
+
+HOST_LOST = Failure(
+    "DATA_LOSS", "a real host process was lost, and this array with it; that was no simulated fault"
+)
 
 
 class Executable(Protocol):
@@ -23,17 +28,28 @@ class ShardStore:
     def __init__(
         self,
         send: Callable[[int, int, Parcel], None],
-        receive: Callable[[int], Parcel],
+        receive: Callable[[int, int | None], Parcel | None],
         reply: Callable[[HostReply], None],
     ) -> None:
         self._send, self._receive, self._reply = send, receive, reply
         self._values: dict[int, Shards | Failure] = {}
+        self.forgetful = False  # some host has been replaced, so a value may be missing
         self.programs: dict[int, Executable] = {}
 
     def __len__(self) -> int:
         return len(self._values)
 
     def execute(self, instruction: do.Instruction) -> None:
+        try:
+            self._execute(instruction)
+        except KeyError:  # a shard that the host before this one held
+            if not self.forgetful:
+                raise
+            made = instruction.outputs if isinstance(instruction, do.Run) else ()
+            made = (instruction.result,) if isinstance(instruction, do.Build) else made
+            self._values |= dict.fromkeys(made, HOST_LOST)
+
+    def _execute(self, instruction: do.Instruction) -> None:
         match instruction:
             case do.Run():
                 outputs = self._failure(value_ids(*instruction.inputs)) or self._run(instruction)
@@ -41,15 +57,18 @@ class ShardStore:
                     self._values[value] = outputs if isinstance(outputs, Failure) else outputs[i]
             case do.Drop(values):
                 for value in values:
-                    del self._values[value]
+                    self._values.pop(value, None)
             case do.Confirm(ticket, values):
                 self._reply(HostReply(ticket, self._failure(values) or Parcel.pack({})))
             case do.Return(ticket, shards):
                 self._reply(HostReply(ticket, self._pack(shards)))
             case do.Send(key, host, shards):
                 self._send(host, key, self._pack(shards))
-            case do.Receive(key):
-                self._store(self._receive(key))
+            case do.Receive(key, sender, values):
+                if (parcel := self._receive(key, sender)) is None:
+                    self._values |= dict.fromkeys(values, HOST_LOST)
+                else:
+                    self._store(parcel)
             case do.Build():
                 failure = self._failure(value_ids(instruction.source))
                 self._values[instruction.result] = failure or self._build(instruction)
@@ -88,7 +107,9 @@ class ShardStore:
 
     def _failure(self, values: Iterable[int]) -> Failure | None:
         for value in values:
-            if isinstance(held := self._values.get(value), Failure):
+            if isinstance(
+                held := self._values.get(value, HOST_LOST if self.forgetful else None), Failure
+            ):
                 return held
         return None
 
@@ -108,7 +129,10 @@ class ShardStore:
 
     def _pack(self, refs: Iterable[ShardRef]) -> Parcel:
         return Parcel.pack(
-            {(v, shard): self._failure([v]) or self._shards(v)[shard] for v, shard in refs}
+            {
+                (v, shard): self._failure([v]) or self._shards(v).get(shard, HOST_LOST)
+                for v, shard in refs
+            }
         )
 
     def _store(self, parcel: Parcel) -> None:

@@ -3,6 +3,8 @@
 import importlib.machinery
 import importlib.util
 import os
+import re
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,11 @@ import typer
 
 from byways._launcher import run as launcher
 from byways._launcher.service import FleetOptions, prepare_folder
+from byways._launcher.sweep import sweep
 from byways.cluster.config import Config
 from byways.cluster.config_loader import Setting, load_config, parse_assignment
 from byways.cluster.errors import ConfigError
+from byways.cluster.fault_checks import check_faults
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,11 @@ class _Demo:
     slices: int  # the default, and the fewest that it can use
 
 
+_MOST_SEEDS = 10_000
 _DEMOS = {
     "rl": _Demo("rl_loop", "v5e-4", 3),
     "matmul": _Demo("matmul", "v5e-16", 2),
+    "elastic": _Demo("elastic_train", "v5e-4", 3),
     "train": _Demo("train", "v5e-4", 1),
 }
 
@@ -36,7 +42,10 @@ _ConfigFile = Annotated[
 ]
 _Tpu = Annotated[str | None, typer.Option(metavar="TYPE", help="The slice type, such as v5e-16.")]
 _Slices = Annotated[str | None, typer.Option(metavar="N", help="How many slices.")]
-_Seed = Annotated[str | None, typer.Option(metavar="N", help="The script sees it as $BYWAYS_SEED.")]
+_Seed = Annotated[
+    str | None,
+    typer.Option(metavar="N|A-B", help="For faults and $BYWAYS_SEED. A range sweeps them."),
+]
 _Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="For results. Default: byways-runs/<time>.")
 ]
@@ -44,7 +53,10 @@ _Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Sets any key of the configuration."),
 ]
-_Fault = Annotated[list[str] | None, typer.Option(metavar="FAULT", hidden=True)]
+_Fault = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FAULT", help="Such as 'slice-down slice=1 at=5s for=90s'; repeat it."),
+]
 _ShapesOnly = Annotated[
     bool, typer.Option("--shapes-only", help="Time large computations without computing them.")
 ]
@@ -98,6 +110,8 @@ def demo(
     example, origin = _DEMOS[name], f"the {name} demo"
     defaults = [Setting("fleet", {"tpu": example.tpu, "slices": example.slices}, origin)]
     chosen = load_config(config, _overrides(tpu, slices, seed, assignments, fault), defaults)
+    if name == "elastic" and importlib.util.find_spec("pathwaysutils") is None:
+        raise ConfigError("the elastic demo needs pathwaysutils; pip install 'byways[pathways]'")
     if chosen.fleet.slices < example.slices:
         raise ConfigError(
             f"fleet.slices is {chosen.fleet.slices}, but {origin} needs at least {example.slices}; "
@@ -105,7 +119,11 @@ def demo(
         )
     module = f"byways.examples.{example.module}"
     _launch(
-        launcher.Script(module, True, tuple(arguments or ()), wall_clock), chosen, shapes_only, out
+        launcher.Script(module, True, tuple(arguments or ()), wall_clock),
+        chosen,
+        shapes_only,
+        out,
+        seed,
     )
 
 
@@ -120,7 +138,7 @@ def _overrides(
         *map(parse_assignment, assignments or ()),
         Setting("fleet.tpu", tpu, "--tpu"),
         Setting("fleet.slices", slices, "--slices"),
-        Setting("seed", seed, "--seed"),
+        Setting("seed", (_seeds(seed) or [seed])[0], "--seed"),
         Setting("faults", faults or None, "--fault"),
     ]
 
@@ -137,7 +155,21 @@ def _check_program(program: str, is_module: bool) -> None:
         )
 
 
-def _launch(script: launcher.Script, config: Config, shapes_only: bool, out: Path | None) -> None:
+def _seeds(text: str | None) -> range:
+    """Empty unless `text` is a range."""
+    if (match := re.fullmatch(r"(\d+)-(\d+)", text or "")) is None:
+        return range(0)
+    if not 0 <= int(match[2]) - int(match[1]) < _MOST_SEEDS:
+        raise ConfigError(f"--seed {text}: valid is a rising range of up to {_MOST_SEEDS:,} seeds")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def _launch(
+    script: launcher.Script, config: Config, shapes_only: bool, out: Path | None, seed: str | None
+) -> None:
+    check_faults(config)
     folder = out or Path("byways-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     options = FleetOptions(config, shapes_only, prepare_folder(folder, "--out"))
+    if seeds := _seeds(seed):
+        raise typer.Exit(sweep(sys.argv[1:], seeds, folder))
     raise typer.Exit(launcher.run(script, options))

@@ -1,5 +1,6 @@
 """Every change that Byways makes to the script's process. `docs/architecture.md` lists them."""
 
+import contextlib
 import importlib.abc
 import importlib.util
 import os
@@ -9,7 +10,7 @@ import sysconfig
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -44,6 +45,58 @@ def adapt_jax(link: connection.Connection, import_now: bool = False) -> None:
         sys.meta_path.insert(0, _AfterImport("jax", lambda: _patch_jax(link)))
 
 
+def adapt_libraries() -> None:
+    """Adapts pathwaysutils and Orbax, now or when they are imported. Call it once."""
+    for name, patch in (
+        ("pathwaysutils.elastic.manager", _patch_manager),
+        ("orbax.checkpoint", _patch_orbax),
+    ):
+        if name in sys.modules:
+            patch()
+        else:
+            sys.meta_path.insert(0, _AfterImport(name, patch))
+
+
+def _patch_manager() -> None:
+    """Its monitor thread waits in wall time. Poll when the script looks, if a poll is due."""
+    manager = sys.modules["pathwaysutils.elastic.manager"].Manager
+
+    def start_monitoring(self: Any, poll_interval: float = 10) -> None:
+        self._poll_ns, self._next_poll_ns = round(poll_interval * 1e9), 0
+
+    def available(self: Any) -> Any:
+        link = connection.current()
+        polling = link and hasattr(self, "_poll_ns") and self.inactive_slice_indices
+        looking = sys._getframe(1).f_globals is not vars(sys.modules[manager.__module__])
+        if link and polling and looking and (now_ns := link.sleep(0)) >= self._next_poll_ns:
+            self._next_poll_ns = now_ns + self._poll_ns
+            self._check_inactive_slices()
+        return self._available
+
+    manager.start_monitoring = start_monitoring
+    manager.available_inactive_slices = property(
+        available, lambda self, slices: setattr(self, "_available", slices)
+    )
+
+
+def _patch_orbax() -> None:
+    """Marks saves and restores, so that they go at the storage's rate and faults can aim at them."""
+    orbax = sys.modules["orbax.checkpoint"]
+
+    def marked(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            link = connection.current()
+            with link.span(name, None, "begin storage") if link else contextlib.nullcontext():
+                return method(*args, **kwargs)
+
+        return call
+
+    orbax.Checkpointer.restore = marked(orbax.Checkpointer.restore, "restore")
+    for checkpointer in (orbax.Checkpointer, orbax.AsyncCheckpointer):
+        checkpointer.save = marked(checkpointer.save, "checkpoint")
+
+
 def _patch_jax(link: connection.Connection) -> None:
     import jax
 
@@ -72,6 +125,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._searching = False
+        if spec is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_and_act(module: ModuleType) -> None:
@@ -83,9 +138,13 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def adapt_clocks(main_package: str) -> None:
-    """Gives the user's code, on the main thread, a simulated `time`, `perf_counter` and `sleep`."""
-    clock = _Clock(("__main__", main_package, "byways.examples", "pathwaysutils", "timeit"))
+def adapt_clocks(main_package: str | None) -> None:
+    """Gives the user's code, on the main thread, a simulated `time`, `perf_counter` and `sleep`.
+
+    With no `main_package`, as under `byways.start`, only pathwaysutils gets them.
+    """
+    own = ("__main__", main_package, "byways.examples", "timeit") if main_package else ()
+    clock = _Clock(("pathwaysutils", *own), serves_user=bool(own))
     epoch_ns = int(time.time()) * 10**9  # whole seconds, so that intervals round alike on every run
     replacements: dict[str, Callable[..., Any]] = {
         "time": lambda: (epoch_ns + clock.read_ns()) / 10**9,
@@ -96,12 +155,13 @@ def adapt_clocks(main_package: str) -> None:
     }
     for name, simulated in replacements.items():
         setattr(time, name, _TimeFunction(getattr(time, name), simulated, clock.serves))
-    if "timeit" in sys.modules:
+    if own and "timeit" in sys.modules:
         del sys.modules["timeit"]  # it binds its clock on import
 
 
 class _Clock:
-    def __init__(self, packages: tuple[str, ...]) -> None:
+    def __init__(self, packages: tuple[str, ...], serves_user: bool) -> None:
+        self._serves_user = serves_user
         self._prefixes = tuple(f"{package}." for package in packages)
         self._last_ns = self._idle_reads = 0
 
@@ -110,7 +170,9 @@ class _Clock:
         if threading.current_thread() is not threading.main_thread() or not connection.current():
             return False
         named = f"{caller.f_globals.get('__name__')}.".startswith(self._prefixes)
-        return named or not caller.f_code.co_filename.startswith(_library_folders())
+        return named or (
+            self._serves_user and not caller.f_code.co_filename.startswith(_library_folders())
+        )
 
     def read_ns(self) -> int:
         tick_ns = _POLLING_TICK_NS if self._idle_reads > _READS_BEFORE_POLLING else _TICK_NS

@@ -1,8 +1,10 @@
 """This process's one connection to a proxy, shared by JAX and by Byways' own calls."""
 
+import contextlib
 import itertools
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from byways.programs.xla import client as xla
@@ -32,6 +34,20 @@ class Connection:
     def sleep(self, duration_ns: int) -> int:
         """Lets simulated time pass, and returns the clock in nanoseconds."""
         return self.call(kind="sleep", duration_ns=duration_ns)
+
+    @contextlib.contextmanager
+    def span(self, name: str, labels: str | None, kind: str = "begin") -> Iterator[None]:
+        key = next(self._serials)
+        self.call(kind=kind, name=name, key=key, labels=labels)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(
+                RuntimeError
+            ):  # if the fleet has failed, the first error tells
+                self.call(kind="fail", name=name, key=key)
+            raise
+        self.call(kind="end", name=name, key=key)
 
     def call(self, **call: Any) -> int:
         import numpy as np

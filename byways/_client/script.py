@@ -32,6 +32,7 @@ def main() -> None:
     os.set_inheritable(launch.lifeline, False)
     threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
     adaptations.adapt_jax(Connection(launch.target, launch.tpu, launch.slices))
+    adaptations.adapt_libraries()
     if not launch.wall_clock:
         adaptations.adapt_clocks(launch.program.split(".")[0] if launch.is_module else "__main__")
     sys.excepthook = _print_without_own_frames

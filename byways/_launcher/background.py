@@ -17,6 +17,7 @@ from byways._launcher.service import FleetOptions, prepare_folder, running_fleet
 from byways.cluster.config import Config
 from byways.cluster.config_loader import Setting, load_config
 from byways.cluster.errors import BywaysError, ConfigError, FleetError
+from byways.cluster.fault_checks import check_faults
 from byways.cluster.slice_names import parse_slice
 
 _BOOTSTRAP = "from byways._launcher.background import serve; serve()"
@@ -37,10 +38,14 @@ class Request:
 def start(request: Request) -> None:
     chosen = [("fleet.tpu", request.tpu), ("fleet.slices", request.slices)]
     file = None if request.config is None else Path(request.config)
-    config = load_config(file, [Setting(key, value, _ORIGIN) for key, value in chosen])
+    config = check_faults(
+        load_config(file, [Setting(key, value, _ORIGIN) for key, value in chosen])
+    )
     if not _servers and (link := connection.current()):
         _check_same_fleet(request, link)
         return
+    if config.controller.mode == "multi":
+        raise ConfigError("controller.mode is multi, which restarts scripts; use `byways run`")
     out = None if request.out is None else Path(request.out).absolute()
     options = FleetOptions(config, bool(request.shapes_only), out)
     if _servers and _servers[-1].options == options and _servers[-1].works():
@@ -51,6 +56,9 @@ def start(request: Request) -> None:
         prepare_folder(out, "out")
     _servers.append(_Server(options))
     adaptations.adapt_jax(_servers[-1].link, import_now=True)
+    if len(_servers) == 1:
+        adaptations.adapt_libraries()
+        adaptations.adapt_clocks(None)
 
 
 def _check_same_fleet(request: Request, link: connection.Connection) -> None:

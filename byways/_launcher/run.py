@@ -1,11 +1,13 @@
 """`byways run`: a fleet for the length of one script."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -19,6 +21,9 @@ from byways._client.script import Launch
 from byways._launcher import terminal
 from byways._launcher.ray_runtime import end_processes
 from byways._launcher.service import FleetOptions, RunningFleet, running_fleet
+from byways.cluster.errors import FleetError
+from byways.programs import graph
+from byways.proxy.errors import RequestError
 from byways.report.text import describe_run
 
 _BOOTSTRAP = "__import__('byways._client.script', fromlist=['main']).main()"
@@ -62,10 +67,14 @@ def run(script: Script, options: FleetOptions) -> int:
     terminal.configure_logs(options.out)
     signals = _Signals()
     try:
-        with running_fleet(options) as fleet:
+        with (
+            tempfile.TemporaryDirectory(prefix="byways-") as scratch,
+            running_fleet(options) as fleet,
+        ):
+            environment["BYWAYS_SCRATCH"] = scratch
             signals.abort = False
             signal.signal(signal.SIGTERM, signals.receive)  # Ray has replaced it
-            status = _run_script(script, fleet, environment, signals)
+            status = _run_with_restarts(script, fleet, environment, signals)
             fleet.server.wait_for_clients(_HURRIED_DRAIN_WALL_SECONDS)
             fleet.server.stop()
             hurried = bool(signals.received)
@@ -83,6 +92,29 @@ def run(script: Script, options: FleetOptions) -> int:
         _log.error(summary["fleet_error"])
     _log.info(f"Results are in {options.out}")
     return status or int(bool(summary["fleet_error"]))
+
+
+def _run_with_restarts(
+    script: Script, fleet: RunningFleet, environment: Mapping[str, str], signals: _Signals
+) -> int:
+    """Only the multi-controller baseline restarts a script."""
+    dispatcher, most = fleet.service.dispatcher, fleet.service.config.recovery.max_restarts
+    for restarts in itertools.count():
+        status = _run_script(script, fleet, environment, signals)
+        if dispatcher.restart_cause is None or signals.received:
+            break
+        if restarts == most:
+            _log.error(f"Giving up, since {dispatcher.restart_cause}; raise recovery.max_restarts")
+            return 1
+        _log.info(f"Restarting the script, since {dispatcher.restart_cause}")
+        fleet.server.wait_for_clients(_HURRIED_DRAIN_WALL_SECONDS)
+        try:
+            dispatcher.ask(graph.Restart(dispatcher.new_id())).result()
+        except (RequestError, FleetError) as error:
+            _log.error(str(error))
+            return 1
+        dispatcher.restart_cause = None
+    return status
 
 
 def _run_script(
@@ -112,7 +144,7 @@ def _run_script(
     finally:
         os.close(lifeline)
         os.close(held_end)
-    if process.returncode < 0 and not signals.received:
+    if process.returncode < 0 and not (signals.received or fleet.service.dispatcher.restart_cause):
         _log.error(f"The script was ended by {signal.Signals(-process.returncode).name}")
     if process.returncode == -signal.SIGKILL and signals.received:
         return 128 + signals.received[0]
@@ -126,6 +158,8 @@ def _watch(process: subprocess.Popen[bytes], fleet: RunningFleet, signals: _Sign
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_WALL_SECONDS)
             show(recorder.wall_seconds, recorder.clock_ns / 1e9, recorder.program_runs)
+            if fleet.service.dispatcher.restart_cause is not None:
+                process.kill()
             if not signals.received:
                 continue
             signalled_wall_seconds = signalled_wall_seconds or time.monotonic()

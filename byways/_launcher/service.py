@@ -81,7 +81,7 @@ def running_fleet(options: FleetOptions) -> Iterator[RunningFleet]:
             recorder.finish(None, str(error) or "interrupted while starting")
             raise
         stack.callback(backend.stop)
-        dispatcher = Dispatcher(backend, config.controller.max_batch_nodes, recorder.add)
+        dispatcher = Dispatcher(backend, config.controller.max_batch_nodes, recorder)
         service = Service(config, options.shapes_only, backend, dispatcher, recorder)
         server = ProxyServer(service)
         _log.info("Fleet ready", wall_seconds=round(recorder.wall_seconds, 1))

@@ -41,6 +41,31 @@ def transfer(
         client.dispatcher.add(graph.Transfer(tuple(moves)))
 
 
+def upload(
+    client: Client,
+    handle: int,
+    spec: Spec,
+    shards: Mapping[int, NDArray[Any]],
+    stored_bytes: int = 0,
+) -> None:
+    """With `stored_bytes`, the hosts read that much from storage, and the client sends nothing."""
+    service, value = client.service, client.dispatcher.new_id()
+    admit_arrays(service, "an upload", [spec])
+    service.ledger.hold(value, spec.devices, buffer_for(spec, "from an upload"))
+    real = not (service.shapes_only and skipping.is_large_array(spec))
+    host_of = service.config.hardware.host_of
+    copies = len({(host_of(spec.devices[i]), id(shard)) for i, shard in shards.items()})
+    owners = owned_positions(service.config.host_map, spec.devices) if real else {}
+    parcels = {
+        host: Parcel.pack({(value, i): shards[i] for i in positions})
+        for host, positions in owners.items()
+    }
+    sizes = spec.shard_bytes, stored_bytes or copies * spec.shard_bytes
+    node = graph.Upload(value, spec.devices, *sizes, spec.in_host_memory, real, bool(stored_bytes))
+    client.dispatcher.add(node, parcels)
+    client.arrays.create(handle, spec, value, real)
+
+
 class ArrayRequests:
     def __init__(self, client: Client) -> None:
         self._client, self._arrays = client, client.arrays
@@ -48,7 +73,9 @@ class ArrayRequests:
     def make_array_from_host_buffer(self, request: Message, response: Message) -> None:
         data, spec = self._take_upload(request), wire.read_spec(request)
         [response.array_handle] = self._client.result_handles([request.array_handle], 1)
-        self._upload(response.array_handle, spec, dict.fromkeys(range(len(spec.devices)), data))
+        upload(
+            self._client, response.array_handle, spec, dict.fromkeys(range(len(spec.devices)), data)
+        )
 
     def make_arrays_from_host_buffer_shards(self, request: Message, response: Message) -> None:
         handles = self._client.result_handles(request.array_handles, len(request.specs))
@@ -59,7 +86,7 @@ class ArrayRequests:
             ):
                 shards.update(dict.fromkeys(positions.indices, self._take_upload(buffer)))
         for handle, part, shards in zip(handles, request.specs, taken, strict=True):
-            self._upload(handle, wire.read_spec(part.array_spec), shards)
+            upload(self._client, handle, wire.read_spec(part.array_spec), shards)
         response.array_handles.extend(handles)
 
     def make_error_arrays(self, request: Message, response: Message) -> None:
@@ -165,23 +192,6 @@ class ArrayRequests:
     def _take_upload(self, buffer: Message) -> NDArray[Any]:
         data = self._client.buffers.take_upload(buffer.host_buffer_handle)
         return wire.array_from_bytes(buffer, data)
-
-    def _upload(self, handle: int, spec: Spec, shards: Mapping[int, NDArray[Any]]) -> None:
-        service, value = self._client.service, self._client.dispatcher.new_id()
-        admit_arrays(service, "an upload", [spec])
-        service.ledger.hold(value, spec.devices, buffer_for(spec, "from an upload"))
-        real = not (service.shapes_only and skipping.is_large_array(spec))
-        host_of = service.config.hardware.host_of
-        copies = len({(host_of(spec.devices[i]), id(shard)) for i, shard in shards.items()})
-        owners = owned_positions(service.config.host_map, spec.devices) if real else {}
-        parcels = {
-            host: Parcel.pack({(value, i): shards[i] for i in positions})
-            for host, positions in owners.items()
-        }
-        sizes = spec.shard_bytes, copies * spec.shard_bytes
-        node = graph.Upload(value, spec.devices, *sizes, spec.in_host_memory, real)
-        self._client.dispatcher.upload(node, parcels)
-        self._arrays.create(handle, spec, value, real)
 
     def _move(self, request: Message, response: Message, specs: list[Spec], reshard: bool) -> None:
         handles = self._client.result_handles(request.result_handles, len(specs))

@@ -59,7 +59,14 @@ def compile_program(service: Service, code: bytes, options: Message) -> Executab
         spread = len(owned_positions(config.host_map, devices)) > 1
         shard_code = single_shard_code(module, program) if real and spread else None
     number = service.dispatcher.new_id()
-    load = graph.Load(number, program.name, devices, price.gang, shard_code is not None)
+    load = graph.Load(
+        number,
+        program.name,
+        devices,
+        price.gang,
+        shard_code is not None,
+        tuple(port.tensor.size_bytes for port in program.results),
+    )
     chosen = None
     try:
         chosen = _compile_on_hosts(service, load, shard_code or code, options) if real else None

@@ -53,8 +53,8 @@ class Client:
         return list(filter(None, given)) or [self.new_handle() for _ in range(count)]
 
     def wait(self, arrays: Iterable[Array], timed: bool = True) -> Future[Outcome]:
-        values = tuple(dict.fromkeys(graph.value_ids(*(array.operand for array in arrays))))
-        return self.dispatcher.ask(graph.Wait(self.dispatcher.new_id(), values, timed))
+        operands = tuple(array.operand for array in arrays)
+        return self.dispatcher.ask(graph.Wait(self.dispatcher.new_id(), operands, timed))
 
     def donate(self, handles: list[int]) -> None:
         """Releases their HBM even if the client has yet to forget some views of their shards."""

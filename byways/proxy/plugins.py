@@ -9,11 +9,10 @@ from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
 from byways.programs.xla import shardings
 from byways.proxy.arrays import Array, Spec
+from byways.proxy.persistence import Persistence, read_request
 
 _MENDS = {
     "profileRequest": "the run's trace.json.gz holds the simulated timeline",
-    "bulk_persistence_write_request": "unset ENABLE_PATHWAYS_PERSISTENCE",
-    "bulk_persistence_read_request": "unset ENABLE_PATHWAYS_PERSISTENCE",
 }
 
 
@@ -40,10 +39,12 @@ class Reshard:
         ]
 
 
-def read_plugin(data: bytes) -> Reshard:
+def read_plugin(data: bytes) -> Reshard | Persistence:
     [(kind, request)] = json.loads(data[data.index(b"{") :]).items()
+    if kind.startswith("bulk_persistence_"):
+        return read_request(request)
     if kind != "reshardRequest":
-        mend = _MENDS.get(kind, "only reshardRequest is")
+        mend = _MENDS.get(kind, "only resharding and persistence are")
         raise UnsupportedError(f"the Pathways plugin program {kind} is not supported; {mend}")
     targets = request["outSharding"]
     return Reshard(

@@ -2,23 +2,24 @@
 
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs import graph
 from byways.programs.cost.memory import Memory
 from byways.programs.ledger import Demand
 from byways.programs.xla import modules
-from byways.proxy import wire
+from byways.proxy import persistence, wire
 from byways.proxy.accounts import admit
 from byways.proxy.array_requests import transfer
 from byways.proxy.arrays import Array, Spec
 from byways.proxy.compiler import Executable, assigned_devices, compile_program
 from byways.proxy.context import Client, Pending
-from byways.proxy.dispatcher import Outcome
 from byways.proxy.errors import RequestError
+from byways.proxy.persistence import Persistence
 from byways.proxy.plugins import Reshard, read_plugin
 from byways.proxy.protocol import Message, parse
+
+_Program = Executable | Reshard | Persistence
 
 _CALLBACKS = (
     "host callbacks (jax.debug.print, jax.debug.callback, pure_callback, io_callback) cannot run, "
@@ -32,8 +33,8 @@ _COLOCATED = "PjRtCompiler requires an HloProgram: colocated Python runs in the 
 class ProgramRequests:
     def __init__(self, client: Client) -> None:
         self._client, self._service = client, client.service
-        self._programs: dict[int, Executable | Reshard] = {}
-        self._statuses: dict[int, Future[Outcome]] = {}
+        self._programs: dict[int, _Program] = {}
+        self._statuses: dict[int, Pending] = {}
 
     def compile(self, request: Message, response: Message) -> None:
         kind, code = request.program.type_name.rpartition("::")[2], request.program.data
@@ -41,10 +42,10 @@ class ProgramRequests:
             raise UnsupportedError(_CALLBACKS)
         if kind == "CustomCallProgram":
             raise UnsupportedError(_COLOCATED)
-        program: Executable | Reshard
+        program: _Program
         if kind == "PluginProgram":
             program = read_plugin(code)
-            response.name, devices = "reshard", program.argument_devices
+            response.name, devices = "plugin", program.argument_devices
         elif kind == "XlaProgram":
             options = parse("ifrt.XlaCompileOptionsProto", request.compile_options.data)
             program = compile_program(self._service, code, options.compile_options)
@@ -70,7 +71,7 @@ class ProgramRequests:
         program = self._program(request)
         response.donated_input_indices.SetInParent()
         kinds = response.output_memory_kinds.memory_kind_lists.add().memory_kinds
-        if isinstance(program, Reshard):
+        if not isinstance(program, Executable):
             kinds.extend(program.memory_kinds)
             for part in ("parameter_layouts", "output_layouts", "compiled_memory_stats"):
                 error = RequestError("UNIMPLEMENTED", f"a plugin program has no {part}")
@@ -102,7 +103,15 @@ class ProgramRequests:
         arguments = [client.arrays[handle] for handle in request.args_handles]
         kept = set(request.execute_options.non_donatable_input_indices)
         specs: Sequence[Spec]
-        if isinstance(program, Reshard):
+        status: Pending = None
+        if isinstance(program, Persistence):
+            specs, donated = program.specs, set()
+            handles = client.result_handles(request.result_array_handle, len(specs))
+            if specs:
+                persistence.read(client, program, handles)
+            else:
+                status = persistence.write(client, program, arguments)
+        elif isinstance(program, Reshard):
             specs = program.result_specs(arguments)
             handles = client.result_handles(request.result_array_handle, len(specs))
             transfer(client, arguments, dict(zip(handles, specs, strict=True)), reshard=True)
@@ -122,7 +131,7 @@ class ProgramRequests:
             [response.status_handle] = client.result_handles([request.result_status_handle], 1)
             # The client fetches a status whether or not it waits. Only plugins' callers do wait.
             results = [client.arrays[handle] for handle in handles]
-            status = client.wait(results, timed=isinstance(program, Reshard))
+            status = status or client.wait(results, timed=not isinstance(program, Executable))
             self._statuses[response.status_handle] = status
 
     def loaded_executable_fetch_execute_result(
@@ -190,13 +199,13 @@ class ProgramRequests:
         if isinstance(program := self._programs.pop(handle, None), Executable):
             self._client.dispatcher.add(graph.Unload(program.load.program))
 
-    def _program(self, request: Message) -> Executable | Reshard:
+    def _program(self, request: Message) -> _Program:
         if request.loaded_executable_handle not in self._programs:
             raise RequestError("FAILED_PRECONDITION", "The executable has been deleted.")
         return self._programs[request.loaded_executable_handle]
 
     def _xla_program(self, request: Message) -> Executable:
-        if isinstance(program := self._program(request), Reshard):
+        if not isinstance(program := self._program(request), Executable):
             raise UnsupportedError("a plugin program has no text or cost; see the run's trace")
         return program
 

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from byways.cluster.errors import UnsupportedError
+from byways.cluster.errors import ConfigError, UnsupportedError
+from byways.cluster.fault_checks import checked_fault
 from byways.programs import graph
 from byways.proxy import side_channel
 from byways.proxy.array_requests import ArrayRequests
 from byways.proxy.context import Client, Pending, Service, then
 from byways.proxy.devices import describe_fleet
 from byways.proxy.dispatcher import Outcome
-from byways.proxy.errors import as_request_error
+from byways.proxy.errors import RequestError, as_request_error
 from byways.proxy.program_requests import ProgramRequests
 from byways.proxy.protocol import Message, message_type
 
@@ -58,7 +59,9 @@ class Session:
             response.serialized_pjrt_layout = f"{{{order}}}".encode()
             return None
         if call["kind"] != "sleep":
-            dispatcher.add(graph.Mark(**call))
+            dispatcher.add(
+                self._fault(call["text"]) if call["kind"] == "inject" else graph.Mark(**call)
+            )
             response.serialized_pjrt_layout = side_channel.encode_reply(0)
             return None
 
@@ -66,6 +69,14 @@ class Session:
             response.serialized_pjrt_layout = side_channel.encode_reply(outcome.clock_ns)
 
         return then(dispatcher.ask(graph.Sleep(dispatcher.new_id(), call["duration_ns"])), reply)
+
+    def _fault(self, text: str) -> graph.Inject:
+        try:
+            fault = checked_fault(text, self._service.config)
+        except ConfigError as error:
+            raise RequestError("INVALID_ARGUMENT", str(error)) from None
+        self._service.recorder.expect_fault(text)
+        return graph.Inject(fault)
 
     def _apply(self, envelope: Message) -> None:
         kind = (envelope.WhichOneof("request") or "unknown").removesuffix("_request")

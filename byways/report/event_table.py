@@ -22,6 +22,7 @@ _SCHEMA = pa.schema(
         ("size_bytes", pa.int64()),
         ("value", pa.float64()),
         ("labels", pa.string()),
+        ("failed", pa.bool_()),
     ],
     metadata={"byways.schema": "1", "byways.clock": "simulated"},
 )

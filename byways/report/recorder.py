@@ -7,12 +7,16 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import structlog
+
 from byways.cluster.config import Config
 from byways.programs.cost.price import Price
+from byways.programs.events import Event
 from byways.programs.graph import Receipt
 from byways.programs.ledger import Ledger, Verdict
 from byways.report.diagnosis import diagnose
 from byways.report.event_table import EventTable
+from byways.report.goodput import Goodput
 from byways.report.summary import SCHEMA, Totals
 from byways.report.trace import Trace
 
@@ -33,6 +37,10 @@ class Recorder:
         self.ledger = Ledger(config.hardware)
         self._prices: dict[str, list[Price]] = defaultdict(list)  # of each compile, by name
         self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
+        self._goodput = Goodput(config.fleet.slices)
+        self._faults: list[Event] = []
+        self._expected_faults = list(config.faults)
+        self._real_failures: list[str] = []
         self._skipped_runs = self._zero_reads = 0
         self.clock_ns = self.program_runs = 0
 
@@ -46,6 +54,8 @@ class Recorder:
             for event in receipt.events:
                 self.program_runs += event.kind == "compute"
                 self._totals.add(event)
+                self._goodput.add(event)
+                self._faults += [event] * (event.kind == "fault")
                 for file in self._files:
                     file.add(event)
 
@@ -56,6 +66,33 @@ class Recorder:
     def note_hbm(self, name: str, verdict: Verdict, reason: str) -> None:
         with self._lock:
             self._hbm_warnings.setdefault((name, verdict), reason)
+
+    def expect_fault(self, text: str) -> None:
+        self._expected_faults.append(text)
+
+    def note_real_failure(self, reason: str) -> None:
+        structlog.get_logger().warning(f"Replacing a host, since {reason}")
+        self._real_failures.append(reason)
+
+    def _fault_summary(self) -> dict[str, Any]:
+        struck = [
+            {
+                "effect": e.name,
+                "slices": e.slices,
+                "start_seconds": e.start_ns / 1e9,
+                "end_seconds": e.end_ns / 1e9,
+                **json.loads(e.labels or "{}"),
+            }
+            for e in self._faults
+        ]
+        fired = {row["fault"] for row in struck}
+        return {
+            "goodput": self._goodput.summary(self.clock_ns),
+            "faults": struck,
+            "unfired_faults": [text for text in self._expected_faults if text not in fired],
+            "real_failures": self._real_failures,
+            "repeatable": not self._real_failures,
+        }
 
     def count_skipped_run(self) -> None:
         self._skipped_runs += 1
@@ -77,6 +114,7 @@ class Recorder:
                 "fleet_error": fleet_error,
                 "wall_seconds": self.wall_seconds,
                 **totals,
+                **self._fault_summary(),
                 **diagnose(totals, self._prices),
                 "hbm_warnings": [
                     {"verdict": verdict, "reason": reason}

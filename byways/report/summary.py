@@ -61,7 +61,7 @@ class Totals:
             "simulated_seconds": clock_ns / 1e9,
             "computations": self._rows("compute"),
             "transfers": self._rows("transfer", "upload"),
-            "client": self._rows("wait", "read", "sleep"),
+            "client": self._rows("wait", "read", "store", "sleep", "restart"),
             "spans": self._rows("span"),
             "slices": [
                 {"index": index, "busy_fraction": busy_ns / available_ns}

@@ -46,6 +46,7 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
         yield Text(
             f"HBM {warning['verdict']}: {warning['reason'].partition('. ')[0]}", style="yellow"
         )
+    yield from _faults(summary)
     if summary["shapes_only"]:
         yield Text(
             f"Shapes only: {counted(summary['skipped_runs'], 'program run')} timed but not "
@@ -57,6 +58,22 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
             yield Text(f"{title}: {note}", style="yellow")
         if (more := len(summary[key]) - _MAX_NOTES) > 0:
             yield Text(f"{title}: {more} more, listed in summary.json", style="yellow")
+
+
+def _faults(summary: Mapping[str, Any]) -> Iterator[Text]:
+    for row in summary["faults"][:_MAX_NOTES]:
+        yield Text(f"At {duration(row['start_seconds'])}, {row['effect']}: {row['fault']}")
+    if (more := len(summary["faults"]) - _MAX_NOTES) > 0:
+        yield Text(f"{more} more faults struck; summary.json lists them.")
+    for text in summary["unfired_faults"]:
+        yield Text(f"This fault never fired: {text}", style="yellow")
+    if (goodput := summary["goodput"]) and summary["faults"]:
+        shares = {k: s / summary["simulated_seconds"] for k, s in goodput["seconds"].items()}
+        yield Text(
+            ", ".join(f"{kind} {share:.1%}" for kind, share in shares.items() if share >= 5e-4)
+        )
+    if not summary["repeatable"]:
+        yield Text("A real host process was lost, so this run will not repeat.", style="yellow")
 
 
 def _table(summary: Mapping[str, Any]) -> Table:

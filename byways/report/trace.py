@@ -12,7 +12,13 @@ from byways.cluster.topology import Fleet
 from byways.programs.events import Event
 
 _CLIENT = 1  # the process id of the client; those of slices follow it
-_TRACKS = {"compute": "XLA Modules", "span": "Steps", "upload": "Uploads"}  # the first two: XProf's
+_TRACKS = {
+    "compute": "XLA Modules",
+    "span": "Steps",
+    "upload": "Uploads",
+    "aborted": "XLA Modules",
+    "fault": "Faults",
+}  # the first two: XProf's
 _DETAILS = ("ici_ns", "dcn_ns", "flops", "size_bytes")
 
 

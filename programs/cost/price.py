@@ -81,7 +81,14 @@ def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
             total[part]
             for part in ("host", "padding", "starved", "dcn_stall", "flops", "hbm_bytes")
         ),
-        GangPrice(compute_seconds, total["ici"], total["dcn_stall"], *flows, total["flops"]),
+        GangPrice(
+            compute_seconds,
+            total["ici"],
+            total["ici_busy"],
+            total["dcn_stall"],
+            *flows,
+            total["flops"],
+        ),
         fused.memory,
         tuple(sorted(ops, key=lambda op: -op.seconds)),
         (*fused.program.caveats, *pricer.unpriced),
@@ -209,6 +216,7 @@ class _Pricer:
                 {"dcn_bytes": size_bytes, "dcn_wire": wire_seconds, "dcn_stall": stall_seconds}
             )
             steps += [Step(CORE, stall_seconds), Step("dcn", wire_seconds, "dcn")]
+        total["ici_busy"] += cost.ici_seconds
         name = f"{op.kind} over DCN" if cost.dcn_rounds else op.kind
         total[name, op.source] += sum(step.seconds for step in steps)
         return steps

@@ -14,7 +14,7 @@ from jaxlib import xla_client
 from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
-from byways.programs.instructions import Failure
+from byways.programs.graph import Failure
 from byways.programs.shard_store import Shards
 from byways.programs.xla import modules, shardings
 from byways.programs.xla.cpu_rewrite import rewrite_for_cpu

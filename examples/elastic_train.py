@@ -1,0 +1,133 @@
+"""Training that survives losing slices, with stock pathwaysutils and Orbax.
+
+Every slice keeps a snapshot of the whole state in its hosts' memory. After a loss, training goes on
+from a survivor's snapshot on the slices that remain, and grows again when one returns. If no
+snapshot is left, it falls back on the last checkpoint. The global batch never changes.
+
+    byways demo elastic --fault 'slice-down slice=1 step=8 for=90s'
+"""
+
+import argparse
+import os
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pathwaysutils
+from jax.sharding import Mesh
+from pathwaysutils.elastic.manager import Manager, ScaleUpSignalError
+from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
+from pathwaysutils.reshard import reshard
+
+import byways
+from byways.examples.train import counting_batch
+from byways.programs.models import training
+from byways.programs.models.architecture import PRESETS, Recipe
+from byways.programs.models.model import Model
+
+OPTIMIZER = training.adamw(3e-3)
+
+
+@cache
+def programs(name: str, slices: tuple[int, ...]) -> tuple[Model, Any, Any]:
+    """The model on those slices, a function that makes its first state, and its step."""
+    devices = [[d for d in jax.devices() if d.slice_index == index] for index in slices]
+    recipe = (
+        Recipe(attention="dense", precision="f32") if name == "tiny" else Recipe(vocab_tiling=4)
+    )
+    model = Model(PRESETS[name], recipe, Mesh(np.array(devices), ("dp", "fsdp")))
+    return model, training.make_init(model, OPTIMIZER), training.make_step(model, OPTIMIZER)
+
+
+def in_memory(state: Any, kind: str) -> Any:
+    return jax.device_put(state, jax.tree.map(lambda x: x.sharding.with_memory_kind(kind), state))
+
+
+class Trainer:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.manager = options, Manager()
+        self.snapshot: tuple[int, Any] | None = None  # the next step, and the state before it
+        self.checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+        self.folder = Path(options.checkpoints).absolute()
+
+    def run(self) -> Any:
+        """Returns the final weights. `elastic_retry` calls `attempt` again after each event."""
+        fewest = self.options.min_slices or None
+        return self.manager.elastic_retry(minimum_slice_count=fewest)(self.attempt)()
+
+    def attempt(self) -> Any:
+        options, active = self.options, tuple(sorted(self.manager.active_slice_indices))
+        model, init, train = programs(options.model, active)
+        with byways.span("reinitialize"):
+            first, state = self.recover(model) or (0, init(np.zeros(2, np.uint32)))
+        print(f"{time.perf_counter():9.1f} s: from step {first} on slices {active}", flush=True)
+        for step in range(first, options.steps):
+            with byways.span("step", step=step):
+                state, loss = train(
+                    state, *counting_batch(model, step, options.batch, options.seq_len)
+                )
+                byways.record("loss", loss)
+                byways.sleep(options.pause)
+            grow = bool(self.manager.available_inactive_slices)
+            if grow or (step + 1) % options.snapshot_every == 0:
+                with byways.span("scale_up" if grow else "snapshot"):  # the old one stays till then
+                    self.snapshot = step + 1, jax.block_until_ready(in_memory(state, "pinned_host"))
+            if (step + 1) % options.checkpoint_every == 0:  # Orbax renames it once it is whole
+                self.checkpointer.save(
+                    self.folder / str(step + 1), jax.tree.leaves(state), force=True
+                )
+            if grow:
+                raise ScaleUpSignalError
+        return jax.device_get(state[0]) if options.model == "tiny" else None
+
+    def recover(self, model: Model) -> tuple[int, Any] | None:
+        shapes = training.state_shapes(model, OPTIMIZER)
+        if self.snapshot is not None:
+            step, snapshot = self.snapshot
+            for copy in split_by_mesh_axis(snapshot, "dp"):
+                try:
+                    survivor = jax.block_until_ready(in_memory(copy, "device"))
+                except jax.errors.JaxRuntimeError:
+                    continue
+                shardings = jax.tree.map(lambda x: x.sharding, shapes)
+                return step, jax.block_until_ready(reshard(survivor, shardings, donate=True))
+        step = max((int(p.name) for p in self.folder.glob("*") if p.name.isdigit()), default=0)
+        if not step:
+            return None
+        leaves, tree = jax.tree.flatten(shapes)
+        arguments = ocp.checkpoint_utils.construct_restore_args(leaves)
+        restored = self.checkpointer.restore(
+            self.folder / str(step), leaves, restore_args=arguments
+        )
+        return step, jax.block_until_ready(jax.tree.unflatten(tree, restored))
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=PRESETS, default="tiny")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--batch", type=int, default=6 * len(jax.devices()) // 3)
+    parser.add_argument("--seq-len", type=int, default=16)
+    parser.add_argument("--pause", type=float, default=10, help="seconds that each step adds")
+    parser.add_argument("--snapshot-every", type=int, default=2)
+    parser.add_argument("--checkpoint-every", type=int, default=10)
+    parser.add_argument("--min-slices", type=int, default=1, help="0: wait for all of them")
+    parser.add_argument("--checkpoints", help="a folder; default: one for this run alone")
+    return parser.parse_args(arguments)
+
+
+def main() -> None:
+    pathwaysutils.initialize()
+    options = parse()
+    options.checkpoints = options.checkpoints or Path(os.environ["BYWAYS_SCRATCH"], "checkpoints")
+    if (weights := Trainer(options).run()) is not None:
+        flat = np.concatenate([np.ravel(x) for x in jax.tree.leaves(weights)])
+        print(f"final weights: norm {np.linalg.norm(flat):.5f}, mean {flat.mean():.7f}")
+
+
+if __name__ == "__main__":
+    main()
