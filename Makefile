@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 	$(BIN)/byways demo rl
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # mypy and import-linter need the folders where they are installed: inside the package.
 lint: $(VENV)/installed-dev

@@ -41,9 +41,13 @@ def final_weights(faults):
     for fault in faults:
         byways.inject(fault)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as log:
-        trainer = elastic_train.Trainer(elastic_train.parse([*OPTIONS.split(), "--checkpoints", folder]))
+        trainer = elastic_train.Trainer(
+            elastic_train.parse([*OPTIONS.split(), "--checkpoints", folder])
+        )
         weights = trainer.run()
-    return np.concatenate([x.ravel() for x in jax.tree.leaves(weights)]), log.getvalue().count("\n") - 1
+    return np.concatenate([x.ravel() for x in jax.tree.leaves(weights)]), log.getvalue().count(
+        "\n"
+    ) - 1
 
 
 def main(schedules):
@@ -58,7 +62,9 @@ def main(schedules):
         recoveries += attempts
         assert errors[-1] < 1e-5, (seed, schedule(seed), errors[-1])
     faulthandler.cancel_dump_traceback_later()
-    print(f"{schedules} schedules, {recoveries} recoveries; the largest relative error is {max(errors):.1e}")
+    print(
+        f"{schedules} schedules, {recoveries} recoveries; the largest relative error is {max(errors):.1e}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import os
 
 import hypothesis
+import pytest
 
 # Set before JAX loads. The CPU devices give the reference values.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -12,3 +13,12 @@ os.environ.pop("RAY_ADDRESS", None)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two workers, each with the one cluster that its tests share."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("command" if "command" in item.path.parts[-2] else "fleet")
+        )

@@ -88,6 +88,7 @@ def run(
         chosen,
         shapes_only,
         out,
+        seed,
     )
 
 

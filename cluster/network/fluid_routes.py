@@ -91,4 +91,5 @@ def _hashed(
             / transport.packet_bytes
         )
     shares = used * copies[..., None] / state.speed[links]
+    shares[..., 1:5] /= SPRAY_FILL if transport.evs_per_flow > 1 else 1
     return links.reshape(len(links), -1), shares.reshape(len(links), -1), ~arrives.any(axis=1)

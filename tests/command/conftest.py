@@ -56,6 +56,11 @@ class Run:
     summary = property(lambda self: json.loads((self.out / "summary.json").read_text()))
     processes = property(lambda self: tagged_processes(self.folder))
 
+    def actors(self, name):
+        """Of a private Ray."""
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return [child for child in children if "".join(child.cmdline()).startswith(f"ray::{name}")]
+
     def until_printed(self, text):
         while text not in self.stdout:  # pytest's timeout ends this wait
             assert self.process.poll() is None, self.stderr
@@ -63,7 +68,7 @@ class Run:
         return self
 
     def finish(self, status=0):
-        assert self.process.wait(170) == status, self.stderr
+        assert self.process.wait(280) == status, self.stderr
         assert not (self.folder / "off-loopback").exists(), (
             self.folder / "off-loopback"
         ).read_text()

@@ -3,12 +3,9 @@ import os
 import subprocess
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.timeout(300)
 def test_the_rl_demo_learns_as_a_ray_job(head, tmp_path):
     environment = {**os.environ, **head}
     del environment["RAY_ADDRESS"]

@@ -3,7 +3,6 @@
 import os
 import signal
 
-import psutil
 import pytest
 
 ONE_HOST = ("--tpu", "v5e-4")
@@ -38,17 +37,9 @@ def test_ctrl_c(byways, scripts):
     assert run.processes == []
 
 
-@pytest.mark.parametrize(
-    ("harm", "message"),
-    [(signal.SIGKILL, "was lost"), (signal.SIGSTOP, "did not answer")],
-    ids=["dies", "freezes"],
-)
-def test_a_host_process_that(harm, message, byways, scripts):
-    impatient = ("--set", "ray.heartbeat_timeout_wall_seconds=4")
-    run = byways("run", *ONE_HOST, *impatient, scripts / "ending.py", "loop")
-    children = psutil.Process(run.until_printed("recorded").process.pid).children(recursive=True)
-    [host] = [child for child in children if "".join(child.cmdline()).startswith("ray::Host")]
-    host.send_signal(harm)
-    assert f"host 0 of slice 0 {message}" in run.finish(1).summary["fleet_error"]
+def test_a_dead_controller(byways, scripts):
+    run = byways("run", *ONE_HOST, scripts / "ending.py", "loop").until_printed("recorded")
+    run.actors("Controller")[0].kill()
+    assert "the controller was lost" in run.finish(1).summary["fleet_error"]
     assert run.summary["metrics"] == {"total": [6]}
     assert run.processes == []

@@ -13,6 +13,7 @@ MISTAKES = {
     "--set fleet.slice=2": "fleet.slice.*fleet.slices",
     "--set network.dcn_latency_us=-1": "network.dcn_latency_us.*-1.*0",
     "--set seed": "KEY=VALUE",
+    "--fault slice-down": "slice-down needs slice=",
     "--config missing.yaml": "missing.yaml",
     "--out /dev/null/out": "/dev/null/out.*folder",
     "--tpus v5e-8": "--tpus.*--tpu",

@@ -79,7 +79,10 @@ def test_slowdowns_lose_nothing(fault, expected, inputs):
     assert elapsed(lambda: long_work(inputs[1])) == pytest.approx(expected(alone), abs=0.05)
 
 
-@pytest.mark.parametrize(("fault", "seconds"), [("host-stall slice=1 for=100s", 60), ("preempt slice=1 notice=1us for=5s", 0)])
+@pytest.mark.parametrize(
+    ("fault", "seconds"),
+    [("host-stall slice=1 for=100s", 60), ("preempt slice=1 notice=1us for=5s", 0)],
+)
 def test_a_long_stall_or_a_short_notice_loses_the_slice(fault, seconds, inputs):
     start = byways.now()
     byways.inject(fault)
@@ -94,7 +97,9 @@ def test_network_faults_slow_or_fail_a_transfer(slices, inputs):
     whole = elapsed(lambda: jax.device_put(x, there[1]))
     byways.inject("nic-down slice=1 host=0 plane=0 for=1s")
     sending = whole - 200e-6
-    assert elapsed(lambda: jax.device_put(x, there[1])) - whole == pytest.approx(sending / 7, rel=0.02)
+    assert elapsed(lambda: jax.device_put(x, there[1])) - whole == pytest.approx(
+        sending / 7, rel=0.02
+    )
     byways.inject("nic-down slice=1 host=0 for=900s")
     with pytest.raises(jax.errors.JaxRuntimeError, match="UNAVAILABLE.*no working path"):
         jax.device_put(x, there[1]).block_until_ready()
@@ -104,7 +109,10 @@ def test_a_failed_ici_link_slows_collectives(slices, inputs):
     x = jax.device_put(np.zeros((16, 2**17), np.float32), NamedSharding(slices[0], P(("x", "y"))))
     gather = jax.jit(lambda x: x, out_shardings=NamedSharding(slices[0], P()))
     jax.block_until_ready(gather(x))
-    whole, ici_seconds = elapsed(lambda: gather(x)), gather.lower(x).compile().cost_analysis()["ici_seconds"]
+    whole, ici_seconds = (
+        elapsed(lambda: gather(x)),
+        gather.lower(x).compile().cost_analysis()["ici_seconds"],
+    )
     byways.inject("ici-link-down slice=0 chip=0 axis=x for=1s")  # at a corner: one way round
     assert elapsed(lambda: gather(x)) - whole == pytest.approx(ici_seconds, rel=0.05)
 

@@ -1,0 +1,102 @@
+"""The elastic example, under simulated faults and real ones."""
+
+import re
+import signal
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from byways.examples.train import counting_batch
+from byways.programs.models import training
+from byways.programs.models.architecture import PRESETS, Recipe
+from byways.programs.models.model import Model
+
+STEPS = 60
+ELASTIC = ("demo", "elastic", "--tpu", "v5e-1")
+JOB = ("--", "--steps", STEPS, "--checkpoint-every", 25)
+
+
+@pytest.fixture(scope="module")
+def fault_free_norm():
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:1]), "dp")
+    model, optimizer = (
+        Model(PRESETS["tiny"], Recipe("dense", precision="f32"), mesh),
+        training.adamw(3e-3),
+    )
+    state = training.make_init(model, optimizer)(np.zeros(2, np.uint32))
+    train = training.make_step(model, optimizer)
+    for step in range(STEPS):
+        state, _ = train(state, *counting_batch(model, step, 6, 16))
+    return np.linalg.norm(np.concatenate([np.ravel(x) for x in jax.tree.leaves(state[0])]))
+
+
+def check_weights(run, expected):
+    assert float(re.search(r"norm (\S+),", run.stdout)[1]) == pytest.approx(expected, rel=1e-5)
+
+
+def attempts(run):
+    return re.findall(r"from step (\d+) on slices \((.*)\)", run.stdout)
+
+
+def test_three_slices_then_two_then_three(byways, head, fault_free_norm):
+    faults = (
+        "--fault",
+        "slice-down slice=1 step=9 for=90s",
+        "--fault",
+        "slice-down slice=0 step=99",
+    )
+    run = byways(*ELASTIC, *faults, *JOB, environment=head).finish()
+    check_weights(run, fault_free_norm)
+    assert attempts(run) == [("0", "0, 1, 2"), ("8", "0, 2"), ("17", "0, 1, 2")]
+    goodput = run.summary["goodput"]
+    assert sum(goodput["seconds"].values()) == pytest.approx(run.summary["simulated_seconds"])
+    assert goodput["seconds"]["WASTED_PROGRESS_FROM_DISRUPTION"] == pytest.approx(10, abs=0.2)
+    assert goodput["available_slice_efficiency"] == pytest.approx(1 - 30 / 613, abs=1e-3)
+    assert run.summary["unfired_faults"] == ["slice-down slice=0 step=99"]
+
+
+def test_many_controllers_restart_from_the_checkpoint_on_a_spare(byways, head, fault_free_norm):
+    settings = ("--set", "controller.mode=multi", "--set", "recovery.spare_slices=1")
+    fault = ("--fault", "slice-down slice=2 step=30")
+    run = byways(*ELASTIC, *settings, *fault, *JOB, environment=head).finish()
+    check_weights(run, fault_free_norm)
+    assert attempts(run) == [("0", "0, 1, 2"), ("25", "0, 1, 2")]
+    seconds = run.summary["goodput"]["seconds"]
+    assert seconds["INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION"] == pytest.approx(60 + 300, abs=0.1)
+    assert seconds["WASTED_PROGRESS_FROM_DISRUPTION"] == pytest.approx(50, abs=0.5)
+
+
+def test_real_hosts_are_killed_and_frozen(byways, fault_free_norm):
+    run = byways(*ELASTIC, "--set", "ray.heartbeat_timeout_wall_seconds=6", *JOB)
+    hosts = run.until_printed("from step 0").actors("Host")
+    while "checkpoints/25" not in run.stderr:  # Orbax's notice of the first save
+        time.sleep(0.02)
+    busiest = max(hosts, key=lambda host: host.cpu_times().user)  # it runs the steps
+    busiest.kill()
+    while len(attempts(run)) < 2:
+        assert run.process.poll() is None, run.stderr
+        time.sleep(0.02)
+    next(host for host in hosts if host != busiest).send_signal(signal.SIGSTOP)
+    check_weights(run.finish(), fault_free_norm)
+    died, froze = run.summary["real_failures"]
+    assert ("was lost" in died, "did not answer" in froze) == (True, True)
+    assert (run.summary["repeatable"], run.summary["faults"]) == (False, [])
+    assert run.processes == []
+
+
+@pytest.mark.parametrize("persistence", "01")
+def test_a_save_that_loses_a_slice_is_never_restored(persistence, byways, scripts, head, tmp_path):
+    fleet = ("--tpu", "v5e-1", "--slices", 2, "--set", "network.storage_gbps=32Mbps")
+    environment = head | {"ENABLE_PATHWAYS_PERSISTENCE": persistence}
+    run = byways("run", *fleet, scripts / "interrupted_save.py", tmp_path, environment=environment)
+    assert run.finish().stdout.splitlines() == ["saved in 2.1 s", "DATA_LOSS", "[1] [1.]"]
+
+
+def test_a_sweep_gives_a_replay_command_and_hopeless_polling_ends(byways, scripts, head):
+    script = scripts / "polling.py"
+    run = byways("run", "--seed", "0-1", script, "--seed", "mine", environment=head).finish(1)
+    replay = f"seed 1: exit status 1; replay: byways run --seed 1 {script} --seed mine"
+    assert run.stdout.splitlines()[:2] == ["seed 0: ok", replay]
+    assert "slice 0 will never return" in (run.out / "seed-1/output.txt").read_text()
