@@ -18,6 +18,7 @@ ray:
 fleet:
   tpu: null      # v5e-16, v5litepod-16, tpuv6e:4x4, v5p-128, tpu7x-4x4x4, ...
   slices: null
+  usd_per_chip_hour: null   # null: the on-demand price in docs/hardware.md
 
 # Rates are one way, in Gbit/s. null: the chip's own figure, from docs/hardware.md.
 network:
@@ -39,6 +40,9 @@ network:
 
 controller:
   mode: single              # or multi, the baseline in docs/failures.md
+  # Switches for experiments; see docs/workloads.md.
+  parallel_dispatch: true
+  gang_scheduling: true
   # What each execute, copy, reshard or upload costs the client.
   dispatch_us: 50           # assumed
   # What each computation costs its slice's scheduler, which works while the devices compute.
@@ -57,6 +61,17 @@ recovery:
   stall_timeout_seconds: 60  # after which a stalled host's slice is given up
   restart_seconds: 300       # of a multi-controller job, once it has all its slices
   max_restarts: 1000
+
+# Under `byways serve`; see docs/service.md.
+tenants:
+  slices: null               # for a client that asks for nothing. null: all of them
+  exclusive: false           # true: such a client queues for slices of its own
+  max_upload_bytes: 4 GiB    # of one shard
+
+# Compiled programs and their prices, kept between runs.
+cache:
+  dir: null                  # null: $XDG_CACHE_HOME/byways, else ~/.cache/byways
+  max_bytes: 2 GiB           # enforced when a fleet starts. 0: no cache
 
 # Such as 'slice-down slice=1 at=5s for=90s'. --fault replaces the list.
 faults: []

@@ -14,6 +14,7 @@ Ref = Any  # to the result of a call
 Named = tuple[str, Handle]  # a replacement has a name of its own
 Lost = dict[str, str]  # why each of some actors is given up, by name
 
+_HEARTBEAT_KEY = "ray.heartbeat_timeout_wall_seconds"
 MEMORY_MEND = "If memory ran out, lower ray.max_host_processes or use --shapes-only"
 
 
@@ -21,6 +22,11 @@ def actor_class(cls: type, *side_threads: str) -> Handle:
     """Methods run in order on one thread, except those that name one of `side_threads`."""
     options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict.fromkeys(side_threads, 1)}
     return ray.remote(**options)(cls)
+
+
+def on_node(node: str | None = None) -> dict[str, str]:
+    """A label selector for a node, by default this process's own."""
+    return {"ray.io/node-id": node or ray.get_runtime_context().get_node_id()}
 
 
 def result(ref: Ref, who: str) -> Any:
@@ -60,9 +66,8 @@ def heartbeats(
     refs, lost = {who: actor.heartbeat.remote() for who, actor in actors.items()}, Lost()
     for who, ref in refs.items():
         try:
-            lost |= results({who: ref}, timeout_wall_seconds, "ray.heartbeat_timeout_wall_seconds")[
-                0
-            ]
+            [reported] = results({who: ref}, timeout_wall_seconds, _HEARTBEAT_KEY)
+            lost |= reported
         except ProcessLostError as error:
             if not replaceable:
                 raise

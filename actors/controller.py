@@ -2,7 +2,7 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import replace
 
 import ray
 
@@ -14,6 +14,7 @@ from byways.cluster.faults import Fault
 from byways.cluster.network.sharing import Completion, NewFlows
 from byways.programs import graph
 from byways.programs.placement import Placement
+from byways.programs.shared_timeline import SharedTimeline
 from byways.programs.timeline import Timeline
 
 # Each level of heartbeats waits longer than the one below, so that the culprit gets the blame.
@@ -21,22 +22,25 @@ HEARTBEAT_MARGIN_WALL_SECONDS = 3
 
 
 class Controller:
-    def __init__(self, config: Config, slices: list[Handle], network: Handle) -> None:
+    def __init__(self, config: Config, shared: bool, slices: list[Handle], network: Handle) -> None:
         self._config, self._slices, self._network = config, slices, network
         self._placement = Placement(config.host_map)
-        self._timeline = Timeline(config, self._advance_network)
+        self._timeline = (SharedTimeline if shared else Timeline)(config, self._advance_network)
         self._launches = calls.Unawaited()
+        self._host_replies: dict[int, int] = {}  # by ticket
 
-    def submit(self, nodes: Sequence[graph.Node]) -> graph.Receipt:
+    def submit(self, nodes: graph.Graph) -> graph.Receipt:
         """Issues a graph to the slices, and simulates it while they run it."""
-        host_replies = [self._placement.add(node) for node in nodes]
-        self._launch()
-        answers = []
-        for node, replies in zip(nodes, host_replies, strict=True):
-            failure = self._timeline.add(node)
+        for _, node in nodes:
+            replies = self._placement.add(node)
             if isinstance(node, graph.Ticketed):
-                answers.append(graph.Answer(node.ticket, self._timeline.clock_ns, replies, failure))
-        return graph.Receipt(tuple(answers), self._timeline.take_events(), self._timeline.clock_ns)
+                self._host_replies[node.ticket] = replies
+        self._launch()
+        for tenant, node in nodes:
+            self._timeline.add(tenant, node)
+        receipt = self._timeline.receipt()
+        answers = (replace(a, host_replies=self._host_replies.pop(a.ticket)) for a in receipt.answers)
+        return replace(receipt, answers=tuple(answers))
 
     def sends_issued(self) -> int:
         return self._placement.next_send_key

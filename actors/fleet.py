@@ -14,32 +14,35 @@ from byways.actors.slice import SliceActor
 from byways.cluster.config import Config
 from byways.cluster.errors import FleetError, ProcessLostError
 from byways.programs import graph
-from byways.programs.instructions import HostReply, Parcel
+from byways.programs.instructions import Compiled, HostReply, Parcel, Source
 
 _CONTROLLER = "the controller"
 _START_TIMEOUT_KEY = "ray.start_timeout_wall_seconds"
 _MOST_REPLACEMENTS = 5  # of one host; past that, the script itself is probably what kills it
 
-_Shardings = tuple[list[bytes], list[bytes]]
-
 
 class RayFleet:
     """Ray must be connected. Ray ends the actors when this process disconnects or dies."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, shared: bool) -> None:
         self._config = config
         self._stopped = threading.Event()
         self._uploads = calls.Unawaited()
-        self._compiled: dict[int, tuple[Sequence[int], bytes, bytes, int]] = {}
+        self._compiled: dict[int, tuple[Sequence[int], Source]] = {}
         self._replacements = [0] * config.host_map.processes
         # Only hosts may be on other nodes, so that losing a node loses only what can be replaced.
-        here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+        here = {"label_selector": calls.on_node()}
         self._slices = [
             SliceActor.options(**here).remote(config, i) for i in range(config.fleet.slices)
         ]
         network = NetworkActor.options(**here).remote(config)
-        self._controller = ControllerActor.options(**here).remote(config, self._slices, network)
-        placed = self._started({f"slice {i}": a.start.remote() for i, a in enumerate(self._slices)})
+        self._controller = ControllerActor.options(**here).remote(
+            config, shared, self._slices, network
+        )
+        self.nodes = config.host_map.spread(_usable_nodes())
+        placed = self._started(
+            {f"slice {i}": a.start.remote(self.nodes[i]) for i, a in enumerate(self._slices)}
+        )
         self._hosts: list[Named] = [host for hosts in placed for host in hosts]
         ready = {name: host.meet.remote(self._hosts) for name, host in self._hosts}
         ready["the network actor"] = network.heartbeat.remote()
@@ -74,8 +77,8 @@ class RayFleet:
         for job in [(self._heartbeat, on_lost), *((collect, i) for i in range(len(self._hosts)))]:
             threading.Thread(target=watch, args=job, daemon=True).start()
 
-    def submit(self, nodes: Sequence[graph.Node]) -> graph.Receipt:
-        for node in nodes:
+    def submit(self, nodes: graph.Graph) -> graph.Receipt:
+        for _, node in nodes:
             if isinstance(node, graph.Unload):
                 self._compiled.pop(node.program, None)
         receipt: graph.Receipt = calls.result(self._controller.submit.remote(nodes), _CONTROLLER)
@@ -85,21 +88,19 @@ class RayFleet:
         name, actor = self._hosts[host]
         self._uploads.add(actor.deliver.remote(parcels), name)
 
-    def compile(
-        self, hosts: Sequence[int], program: int, code: bytes, options: bytes, devices: int
-    ) -> _Shardings:
+    def compile(self, hosts: Sequence[int], program: int, source: Source) -> list[Compiled]:
         """Outlasts the loss of a host: it tries again until the replacement is there."""
         while not self._stopped.is_set():
             chosen = [self._hosts[host] for host in hosts]
-            refs = {name: a.compile.remote(program, code, options, devices) for name, a in chosen}
+            refs = {name: a.compile.remote(program, source) for name, a in chosen}
             try:
-                shardings: list[_Shardings] = [calls.result(ref, n) for n, ref in refs.items()]
+                compiled: list[Compiled] = [calls.result(ref, n) for n, ref in refs.items()]
             except ProcessLostError:
                 time.sleep(0.5)
                 continue
-            self._compiled[program] = hosts, code, options, devices
+            self._compiled[program] = hosts, source
             if chosen == [self._hosts[host] for host in hosts]:
-                return shardings[0]
+                return compiled
         raise FleetError("the fleet has ended")
 
     def replace(self, lost: Mapping[int, str]) -> None:
@@ -118,9 +119,9 @@ class RayFleet:
         for index, (name, host) in enumerate(self._hosts):
             try:
                 self._started({name: host.meet.remote(self._hosts, list(lost), sent)})
-                for program, (hosts, *arguments) in list(self._compiled.items()):
+                for program, (hosts, source) in list(self._compiled.items()):
                     if index in lost and index in hosts:
-                        self._started({name: host.compile.remote(program, *arguments)})
+                        self._started({name: host.compile.remote(program, source)})
             except ProcessLostError:  # it too; the next heartbeat will say so
                 continue
 
@@ -145,3 +146,10 @@ class RayFleet:
         if lost := {i: reasons[name] for i, (name, _) in enumerate(self._hosts) if name in reasons}:
             on_lost(lost)
         self._stopped.wait(1)
+
+
+def _usable_nodes() -> list[str]:
+    """This process's own first. A node with no CPUs, as a head often is, gets no hosts."""
+    here = ray.get_runtime_context().get_node_id()
+    nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+    return sorted(nodes, key=lambda node: (node != here, node)) or [here]

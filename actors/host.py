@@ -12,7 +12,7 @@ import ray
 
 from byways.actors.calls import Lost, Named, Unawaited, actor_class
 from byways.cluster.errors import FleetError
-from byways.programs.instructions import HostReply, Parcel
+from byways.programs.instructions import Compiled, HostReply, Parcel, PythonSource, Source
 from byways.programs.shard_store import ShardStore
 
 
@@ -28,8 +28,8 @@ def _runtime() -> ModuleType:
 class Host:
     """No call blocks another: one thread follows the instructions, and it alone waits."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, process: int) -> None:
+        self._name, self._process = name, process
         self._peers: list[Named] = []
         self._forsaken: dict[int, int] = {}  # by host: its sends with keys above this will not come
         self._batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -61,13 +61,16 @@ class Host:
         _runtime()
 
     @ray.method(concurrency_group="compile")
-    def compile(
-        self, program: int, code: bytes, options: bytes, devices: int
-    ) -> tuple[list[bytes], list[bytes]]:
-        """Returns the shardings of the program's arguments and results."""
-        self._store.programs[program] = compiled = _runtime().CpuProgram(code, options, devices)
-        shardings: tuple[list[bytes], list[bytes]] = compiled.port_shardings()
-        return shardings
+    def compile(self, program: int, source: Source) -> Compiled:
+        runtime = _runtime()
+        if isinstance(source, PythonSource):
+            from byways.programs.xla.colocated import PythonProgram
+
+            self._store.programs[program] = PythonProgram(source, self._process)
+            return Compiled([], [], "miss")
+        self._store.programs[program] = loaded = runtime.CpuProgram(source)
+        compiled: Compiled = loaded.compiled
+        return compiled
 
     @ray.method(concurrency_group="collect")
     def collect(self) -> list[HostReply]:

@@ -1,7 +1,7 @@
 """The slice actor: owns a placement group and its hosts, and launches their work in order."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -13,42 +13,42 @@ from byways.actors.host import HostActor
 from byways.cluster.config import Config
 from byways.cluster.errors import FleetError
 
-# Hosts mostly wait, so a fleet may have many more of them than the cluster has cores. The bundle
-# names no TPU: a Ray resource of that name makes Ray contact cloud metadata servers.
-_HOST_BUNDLE = {"CPU": 0.01}
+# Hosts mostly wait, so they reserve no CPU, which stays free for the cluster's own tasks. The
+# bundle names no TPU: a Ray resource of that name makes Ray contact cloud metadata servers.
+_HOST_BUNDLE = {"memory": 64 * 2**20}
 
 
 class Slice:
     def __init__(self, config: Config, index: int) -> None:
         self._config, self._index = config, index
         self._hosts: dict[int, Named] = {}
-        self._group: Any = None
         self._incarnations: Counter[int] = Counter()
         self._launches = calls.Unawaited()
 
-    def start(self) -> list[Named]:
-        """Places the hosts, and returns their names and handles."""
-        processes = self._config.host_map.processes_of_slice(self._index)
-        self._group = group = ray.util.placement_group(
-            [_HOST_BUNDLE] * len(processes), strategy="PACK"
+    def start(self, nodes: Sequence[str]) -> list[Named]:
+        """Places each host on its node, and returns their names and handles."""
+        group = ray.util.placement_group(
+            [_HOST_BUNDLE] * len(nodes), bundle_label_selector=list(map(calls.on_node, nodes))
         )
         if not group.wait(self._config.ray.start_timeout_wall_seconds):
             raise FleetError(
-                f"Ray found no room for slice {self._index}, which needs {_HOST_BUNDLE} for each "
-                f"of {len(processes)} hosts; free some CPUs in the cluster, or add a node"
+                f"Ray found no room for slice {self._index}, which needs 64 MiB of memory for each "
+                f"of {len(nodes)} hosts; free some in the cluster, or add a node"
             )
-        return [self._place(process) for process in processes]
+        return [
+            self._place(process, scheduling_strategy=PlacementGroupSchedulingStrategy(group, i))
+            for i, process in enumerate(self._config.host_map.processes_of_slice(self._index))
+        ]
 
     def replace(self, process: int) -> Named:
-        """If the host's node has gone, Ray moves its bundle to another."""
+        """On this actor's own node, since Ray may not know yet that the host's has gone."""
         ray.kill(self._hosts[process][1])
-        return self._place(process)
+        return self._place(process, label_selector=calls.on_node())
 
-    def _place(self, process: int) -> Named:
-        bundle, earlier = process % self._config.host_map.per_slice, self._incarnations[process]
-        name = f"host {bundle} of slice {self._index}" + f" (replacement {earlier})" * bool(earlier)
-        strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
-        self._hosts[process] = name, HostActor.options(scheduling_strategy=strategy).remote(name)
+    def _place(self, process: int, **options: Any) -> Named:
+        number, earlier = process % self._config.host_map.per_slice, self._incarnations[process]
+        name = f"host {number} of slice {self._index}" + f" (replacement {earlier})" * bool(earlier)
+        self._hosts[process] = name, HostActor.options(**options).remote(name, process)
         self._incarnations[process] += 1
         return self._hosts[process]
 

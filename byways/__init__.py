@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from byways._api import abstract_mesh, estimate, inject, now, record, sleep, span, start
+    from byways._api import abstract_mesh, estimate, inject, now, record, sleep, span, start, wait_any
     from byways.cluster.errors import BywaysError
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "sleep",
     "span",
     "start",
+    "wait_any",
 ]
 
 # In a checkout, actors/, cluster/, examples/ and programs/ lie beside this folder. Ray's copy of a

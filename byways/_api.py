@@ -5,7 +5,7 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from byways._client import connection
@@ -24,6 +24,9 @@ def start(
     config: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     shapes_only: bool = False,
+    server: str | None = None,
+    exclusive: bool | None = None,
+    weight: float | None = None,
 ) -> None:
     """Starts a fleet for this process, for notebooks and pytest. `jax.devices()` is then the fleet.
 
@@ -36,10 +39,20 @@ def start(
         config: A configuration file. The default is ./ray_config.yaml, if there is one.
         out: A folder for the results, which are complete when the fleet ends.
         shapes_only: Time large computations without computing them.
+        server: HOST:PORT of `byways serve`. This process is then its tenant until it ends.
+        exclusive: With `server`, queue for slices that nobody else uses.
+        weight: With `server`, this tenant's share of slices that are shared. The default is 1.
     """
-    from byways._launcher import background
+    from byways._launcher import background, remote
 
-    background.start(background.Request(tpu, slices, config, out, shapes_only))
+    if server is None and (exclusive, weight) == (None, None):
+        background.start(background.Request(tpu, slices, config, out, shapes_only))
+    elif server is None or config or out or shapes_only:
+        raise ConfigError(
+            "exclusive and weight need a server; config, out and shapes_only go to `byways serve`"
+        )
+    else:
+        background.join(server, tpu, remote.Wish("byways.start", slices, exclusive, weight))
 
 
 def now() -> float:
@@ -52,6 +65,24 @@ def sleep(seconds: float) -> None:
     if not 0 <= seconds < 1e9:
         raise ValueError(f"byways.sleep got {seconds!r}; valid are 0 to 1e9 seconds")
     _fleet("sleep").sleep(round(float(seconds) * 1e9))
+
+
+def wait_any(trees: Iterable[Any]) -> int:
+    """Waits until all the arrays of one tree are ready, and returns that tree's index.
+
+    It is the first to finish in simulated time, or the earliest in the list of those that tie.
+    A tree whose computation fails has finished too, and raises its error when it is used.
+    """
+    import jax
+
+    link, groups = _fleet("wait_any"), [jax.tree.leaves(tree) for tree in trees]
+    if not groups:
+        raise ValueError("byways.wait_any got no trees; valid is a list of at least one")
+
+    def on_fleet(leaf: object) -> bool:
+        return isinstance(leaf, jax.Array) and next(iter(leaf.devices())).client is link.client()
+
+    return link.wait_any([list(filter(on_fleet, leaves)) for leaves in groups])
 
 
 @contextlib.contextmanager

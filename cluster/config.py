@@ -10,7 +10,7 @@ from byways.cluster.network.fabric import MAX_PLANES
 from byways.cluster.network.transports import Transport, TransportName
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Fleet, HostMap
-from byways.cluster.units import IN_GBPS, IN_MICROSECONDS, IN_SECONDS
+from byways.cluster.units import IN_BYTES, IN_GBPS, IN_MICROSECONDS, IN_SECONDS
 
 MAX_SLICES = 64  # each slice takes at least two real processes
 MAX_DEVICES = 65_536
@@ -61,6 +61,7 @@ class RayConfig(Section):
 class FleetConfig(Section):
     tpu: Annotated[str, AfterValidator(_slice_name)] = "v5e-8"
     slices: Annotated[_Count, Field(le=MAX_SLICES)] = 1
+    usd_per_chip_hour: Annotated[float, Field(ge=0, le=1e6)] | None = None  # None: on demand
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -95,6 +96,8 @@ class ControllerConfig(Section):
     schedule_us_per_host: _Microseconds = 66
     max_batch_nodes: _Count | None = None
     mode: Literal["single", "multi"] = "single"
+    parallel_dispatch: bool = True
+    gang_scheduling: bool = True
 
 
 class RecoveryConfig(Section):
@@ -110,6 +113,19 @@ class RecoveryConfig(Section):
     max_restarts: _Spares = 1000
 
 
+class TenantsConfig(Section):
+    """Under `byways serve`. The first two are what a client gets if it asks for nothing."""
+
+    slices: _Count | None = None  # None: all
+    exclusive: bool = False
+    max_upload_bytes: Annotated[int, IN_BYTES, Field(ge=1)] = 4 * 2**30
+
+
+class CacheConfig(Section):
+    dir: Annotated[str, Field(min_length=1)] | None = None  # None: in the user's cache folder
+    max_bytes: Annotated[int, IN_BYTES, Field(ge=0)] = 2 * 2**30
+
+
 class Config(Section):
     version: Literal[1] = 1
     ray: RayConfig = RayConfig()
@@ -117,6 +133,8 @@ class Config(Section):
     network: NetworkConfig = NetworkConfig()
     controller: ControllerConfig = ControllerConfig()
     recovery: RecoveryConfig = RecoveryConfig()
+    tenants: TenantsConfig = TenantsConfig()
+    cache: CacheConfig = CacheConfig()
     faults: tuple[Annotated[str, AfterValidator(_fault)], ...] = ()
     seed: Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**32)] = 0
 

@@ -152,3 +152,9 @@ class HostMap:
 
     def processes_of_slice(self, slice_index: int) -> range:
         return range(slice_index * self.per_slice, (slice_index + 1) * self.per_slice)
+
+    def spread(self, nodes: list[str]) -> list[list[str]]:
+        """The node for each process of each slice. A slice takes several only if some are spare."""
+        slices = self.fleet.slices
+        own = [nodes[i::slices] or [nodes[i % len(nodes)]] for i in range(slices)]
+        return [[mine[i % len(mine)] for i in range(self.per_slice)] for mine in own]

@@ -1,13 +1,16 @@
 """Element types, which go by their NumPy names everywhere in Byways."""
 
+import json
 import math
 import re
 from functools import cache
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 TOKEN = "token"  # orders effects and carries no data
+STRING = "string"  # only for colocated Python
 
 _SPECIAL = {
     "pred": "bool",
@@ -51,3 +54,8 @@ def bits(name: str) -> int:
 
 def size_bytes(dtype: str, shape: tuple[int, ...]) -> int:
     return (math.prod(shape) * bits(dtype) + 7) // 8
+
+
+def pack_strings(texts: list[str]) -> NDArray[np.uint8]:
+    """A shard of strings travels as the bytes of a JSON list."""
+    return np.frombuffer(json.dumps(texts).encode(), np.uint8)

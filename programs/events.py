@@ -36,6 +36,8 @@ class Event:
     value: float | None = None
     labels: str | None = None
     failed: bool = False  # of a span that an exception ended
+    hbm_bytes: int = 0  # on the fullest of the devices
+    tenant: int = 0
 
 
 def nanoseconds(seconds: float) -> int:

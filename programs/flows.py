@@ -8,14 +8,18 @@ import simpy
 from byways.cluster.faults import Fault
 from byways.cluster.network.links import Traffic
 from byways.cluster.network.sharing import Completion, NewFlows
+from byways.programs.graph import Failure
 
 Advance = Callable[[int, NewFlows, tuple[Fault, ...]], Completion | None]  # from the time in ns
+
+_NO_PATH = Failure(
+    "UNAVAILABLE",
+    "a transfer between slices ran out of retries, since a simulated fault left it no working path",
+)
 
 
 class Flows:
     """Asks the network only when a flow starts or ends, so simulated events alone drive it."""
-
-    FAILED = object()  # the value of a flow's event if it ran out of retries
 
     def __init__(self, env: simpy.Environment, advance: Advance) -> None:
         self._env = env
@@ -25,7 +29,7 @@ class Flows:
         self._forecast: Completion | None = None
 
     def start(self, traffic: tuple[Traffic, ...]) -> simpy.Event:
-        """Starts a flow now. The event fires when all of it has arrived."""
+        """Starts a flow now. The event fires when all of it has arrived, or with a `Failure`."""
         self._deliver_due()
         flow = next(self._ids)
         self._arrivals[flow] = arrival = self._env.event()
@@ -53,5 +57,5 @@ class Flows:
             return False
         self._forecast = None
         for flow in forecast.flows:
-            self._arrivals.pop(flow).succeed(self.FAILED if flow in forecast.failed else None)
+            self._arrivals.pop(flow).succeed(_NO_PATH if flow in forecast.failed else None)
         return True

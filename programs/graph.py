@@ -6,7 +6,7 @@ arrays that JAX takes apart or puts together are only lists of references to the
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from byways.cluster.faults import Fault
 from byways.cluster.network.links import Traffic
@@ -30,6 +30,7 @@ def value_ids(*operands: Operand) -> Iterator[int]:
             yield from dict.fromkeys(value for value, _ in operand)
 
 
+OWNER = 0  # the tenant that is the launcher, and under `byways run` the script too
 RESTART = "ABORTED"  # the status of a failure for which the launcher starts the script again
 
 
@@ -63,6 +64,10 @@ class GangPrice:
     exposed_traffic: Traffic | None  # starts when all else is done
     flops: float  # on each device
 
+    @property
+    def communicates(self) -> bool:
+        return bool(self.ici_busy_seconds or self.dcn_stall_seconds or self.exposed_traffic)
+
 
 @dataclass(frozen=True, slots=True)
 class Load:
@@ -74,6 +79,7 @@ class Load:
     price: GangPrice
     per_shard: bool
     result_bytes: tuple[int, ...]  # of a shard of each
+    colocated: bool = False  # it is Python, for the CPUs of those devices' hosts
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +95,7 @@ class Compute:
     inputs: tuple[Operand, ...]
     outputs: tuple[int, ...]
     real: bool
+    hbm_bytes: int = 0  # that the ledger gives its fullest device meanwhile
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +117,7 @@ class Transfer:
     """Copies or reshards arrays, as one flow."""
 
     moves: tuple[Move, ...]
+    hbm_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +130,8 @@ class Upload:
     sent_bytes: int  # a host gets one copy of a shard that several of its devices hold
     to_host_memory: bool
     real: bool
-    from_storage: bool = False
+    from_storage: bool
+    hbm_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +147,14 @@ class Wait:
     operands: tuple[Operand, ...]
     timed: bool = True
     stored_bytes: int = 0  # that the hosts then write to storage
+
+
+@dataclass(frozen=True, slots=True)
+class WaitAny:
+    """The client waits until one group is ready. The answer's detail is that group's index."""
+
+    ticket: int
+    groups: tuple[tuple[Operand, ...], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,8 +205,46 @@ class Restart:
     ticket: int
 
 
-Ticketed = Wait | Read | Sleep | Restart | Drain  # the client awaits an answer to these
-Node = Load | Unload | Compute | Transfer | Upload | Free | Mark | Inject | Ticketed
+@dataclass(frozen=True, slots=True)
+class Inspect:
+    """The answer comes at once, and its detail is a tuple of `PendingWork`."""
+
+    ticket: int
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    """A tenant of `byways serve` has got its slices."""
+
+    weight: float
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Idle:
+    """Wall time has passed. Only under `byways serve` does that reach the timeline."""
+
+    wall_ns: int
+
+
+Ticketed = Wait | WaitAny | Read | Sleep | Restart | Drain | Inspect  # these are answered
+Node = (
+    Load | Unload | Compute | Transfer | Upload | Free | Mark | Inject | Join | Leave | Idle
+) | Ticketed
+Graph = list[tuple[int, Node]]  # each node with its tenant
+
+
+@dataclass(frozen=True, slots=True)
+class PendingWork:
+    """The programs that are dispatched to some devices and have not ended."""
+
+    devices: Devices
+    programs: int
+    running: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,8 +253,9 @@ class Answer:
 
     ticket: int
     clock_ns: int
-    host_replies: int
     failure: Failure | None
+    detail: Any
+    host_replies: int = 0
 
 
 @dataclass(frozen=True, slots=True)

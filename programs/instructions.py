@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from byways.cluster.topology import Devices, HostMap
+from byways.programs.cache import Cache, Lookup
 from byways.programs.dtypes import numpy_dtype
 from byways.programs.graph import Failure, Operand, ShardRef, Unload
 from byways.programs.tiling import Shape, Tiling
@@ -49,6 +51,37 @@ class Parcel:
 
 
 @dataclass(frozen=True, slots=True)
+class XlaSource:
+    """`options` is a `CompileOptionsProto` that assigns devices 0 to `devices` - 1."""
+
+    code: bytes
+    options: bytes
+    devices: int
+    cache: Cache
+
+
+@dataclass(frozen=True, slots=True)
+class PythonSource:
+    """A colocated function, as JAX pickles it."""
+
+    pickled: bytes
+    devices: Devices
+    host_map: HostMap
+
+
+Source = XlaSource | PythonSource
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """The `OpSharding` of each argument and result. Empty lists mean all replicated."""
+
+    arguments: list[bytes]
+    results: list[bytes]
+    lookup: Lookup
+
+
+@dataclass(frozen=True, slots=True)
 class HostReply:
     ticket: int
     parcel: Parcel | Failure
@@ -56,12 +89,13 @@ class HostReply:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Runs a program for all its devices, or only for those at `positions`."""
+    """Runs a program for all its devices, or for those at `positions`: each alone, or `together`."""
 
     program: int
     inputs: tuple[Operand, ...]
     outputs: tuple[int, ...]
     positions: tuple[int, ...] | None
+    together: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,14 @@ from byways.cluster.config import Config
 from byways.cluster.network.links import Links, Traffic, merge_traffic
 from byways.cluster.topology import Devices, Fleet
 from byways.programs import graph
-from byways.programs.events import Event, nanoseconds
+from byways.programs.arbiters import Arbiter, Claim
+from byways.programs.events import Event, EventKind, nanoseconds
 from byways.programs.flows import Advance, Flows
 from byways.programs.graph import Failure
 from byways.programs.health import Health
 from byways.programs.placement import move_pieces
 
 _Steps = Generator[simpy.Event, Any, None]
-_NO_PATH = Failure(
-    "UNAVAILABLE",
-    "a transfer between slices ran out of retries, since a simulated fault left it no working path",
-)
 
 
 class _Failed(Exception):
@@ -47,9 +44,15 @@ class Place:
 class Job:
     """What makes some values. `done` fires once it has ended, well or with a `failure`."""
 
+    name: str
+    tenant: int
     place: Place
+    launch_ns: int  # when its hosts have queued it
+    hbm_bytes: int
     epoch: int
     done: simpy.Event
+    is_gang: bool = False
+    start_ns: int | None = None
     end_ns: int = 0
     failure: Failure | None = None
 
@@ -70,7 +73,17 @@ class Jobs:
         self._flows = Flows(env, advance)
         self.health = Health(env, config, held_bytes, self._flows.add_fault)
         self.events: list[Event] = []
-        self.running: dict[simpy.Process, None] = {}
+        self.running: dict[simpy.Process, Job] = {}
+        self.arbiter: Arbiter | None = None
+
+    def new_job(self, name: str, tenant: int, place: Place, launch_ns: int, hbm_bytes: int) -> Job:
+        return Job(name, tenant, place, launch_ns, hbm_bytes, self.health.epoch, self._env.event())
+
+    def pending_work(self) -> tuple[graph.PendingWork, ...]:
+        gangs = [job for job in self.running.values() if job.is_gang and not job.done.triggered]
+        started = {job.place.devices: job.name for job in gangs if job.start_ns is not None}
+        counts = Counter(job.place.devices for job in gangs)
+        return tuple(graph.PendingWork(d, n, started.get(d)) for d, n in counts.items())
 
     def failure_of(self, inputs: Iterable[Input]) -> Failure | None:
         for job, slices in inputs:
@@ -80,112 +93,109 @@ class Jobs:
 
     def compute(
         self,
+        job: Job,
         load: graph.Load,
-        place: Place,
-        launch_ns: int,
         inputs: list[Input],
         earlier: list[simpy.Process],
         on_start: Callable[[int], None] | None,
-    ) -> tuple[Job, simpy.Process]:
+    ) -> simpy.Process:
         """A gang starts once it is launched, its inputs are ready and `earlier` gangs have ended."""
-        price = load.price
+        job.is_gang = not load.colocated
+        arbiter = self.arbiter if job.is_gang else None
 
-        def steps(job: Job) -> _Steps:
+        def steps() -> _Steps:
+            claim = None
             try:
-                yield from self._await(job, launch_ns, inputs, earlier)
+                yield from self._await(job, job.launch_ns, inputs, earlier)
+                if arbiter is not None:
+                    talks = load.price.communicates
+                    claim = Claim(job.name, job.tenant, load.devices, talks, self._env.event())
+                    arbiter.request(claim)
+                    yield from self._await(job, 0, inputs, [claim.settled])
+                yield from self._run_gang(job, load.price, on_start)
             except _Failed:
-                if on_start is not None:
+                if job.start_ns is not None:
+                    self._note(job, "aborted", job.name)
+                elif on_start is not None:
                     on_start(0)
+                self._release(claim)
                 raise
-            factor = self.health.ici_slowdown(place.slices)
-            unhidden_seconds = price.ici_busy_seconds * factor - price.compute_seconds
-            ici_ns = nanoseconds(max(price.ici_seconds * factor, unhidden_seconds * (factor > 1)))
-            busy_ns, start_ns = nanoseconds(price.compute_seconds) + ici_ns, self._now_ns()
-            if on_start is not None:
-                on_start(busy_ns)
-            event = Event("compute", load.name, start_ns, start_ns, place.slices, place.counts)
-            try:
-                hidden = (
-                    [self._flows.start((price.hidden_traffic,))] if price.hidden_traffic else []
-                )
-                yield from self._run_for(job, busy_ns)
-                dcn_start_ns = self._now_ns()
-                yield from self._await(
-                    job, dcn_start_ns + nanoseconds(price.dcn_stall_seconds), [], hidden
-                )
-                if price.exposed_traffic is not None:
-                    yield from self._await(
-                        job, 0, [], [self._flows.start((price.exposed_traffic,))]
-                    )
-            except _Failed:
-                self.events.append(replace(event, kind="aborted", end_ns=self._now_ns()))
-                raise
-            flops = price.flops * len(place.devices)
-            self.events.append(
-                replace(
-                    event,
-                    end_ns=self._now_ns(),
-                    flops=flops,
-                    ici_ns=ici_ns,
-                    dcn_ns=self._now_ns() - dcn_start_ns,
-                )
-            )
+            self._release(claim)
 
-        return self._start(place, steps, earlier)
+        return self._start(job, steps(), earlier)
 
-    def transfer(
-        self, node: graph.Transfer, place: Place, launch_ns: int, inputs: list[Input]
-    ) -> Job:
+    def transfer(self, job: Job, node: graph.Transfer, inputs: list[Input]) -> None:
         traffic = merge_traffic(_traffic(self._fleet, move) for move in node.moves)
         medium = self._links.medium(*traffic)
 
-        def steps(job: Job) -> _Steps:
-            yield from self._await(job, launch_ns, inputs, [])
+        def steps() -> _Steps:
+            yield from self._await(job, job.launch_ns, inputs, [])
             yield from self._run_for(job, 1)  # which waits out a stall
-            start_ns = self._now_ns()
+            job.start_ns = self._now_ns()
             yield from self._await(job, 0, inputs, [self._flows.start(traffic)])
-            duration_ns = self._now_ns() - start_ns
-            self.events.append(
-                Event(
-                    "transfer",
-                    f"{medium} {'reshard' if node.moves[0].reshard else 'copy'}",
-                    start_ns,
-                    self._now_ns(),
-                    place.slices,
-                    place.counts,
-                    ici_ns=duration_ns * (medium == "ICI"),
-                    dcn_ns=duration_ns * (medium == "DCN"),
-                    size_bytes=round(sum(part.size_bytes.sum() for part in traffic)),
-                )
+            duration_ns = self._now_ns() - job.start_ns
+            self._note(
+                job,
+                "transfer",
+                f"{medium} {'reshard' if node.moves[0].reshard else 'copy'}",
+                ici_ns=duration_ns * (medium == "ICI"),
+                dcn_ns=duration_ns * (medium == "DCN"),
+                size_bytes=round(sum(part.size_bytes.sum() for part in traffic)),
             )
 
-        return self._start(place, steps, [])[0]
+        self._start(job, steps(), [])
 
-    def upload(self, place: Place, event: Event) -> Job:
-        def steps(job: Job) -> _Steps:
-            yield from self._await(job, event.end_ns, [], [])
-            self.events.append(event)
+    def upload(self, job: Job, end_ns: int, size_bytes: int) -> None:
+        def steps() -> _Steps:
+            job.start_ns = job.launch_ns
+            yield from self._await(job, end_ns, [], [])
+            self._note(job, "upload", "upload", size_bytes=size_bytes)
 
-        return self._start(place, steps, [])[0]
+        self._start(job, steps(), [])
 
-    def _start(
-        self, place: Place, steps: Callable[[Job], _Steps], earlier: list[simpy.Process]
-    ) -> tuple[Job, simpy.Process]:
-        job = Job(place, self.health.epoch, self._env.event())
+    def _run_gang(
+        self, job: Job, price: graph.GangPrice, on_start: Callable[[int], None] | None
+    ) -> _Steps:
+        factor = self.health.ici_slowdown(job.place.slices)
+        unhidden_seconds = price.ici_busy_seconds * factor - price.compute_seconds
+        ici_ns = nanoseconds(max(price.ici_seconds * factor, unhidden_seconds * (factor > 1)))
+        busy_ns, job.start_ns = nanoseconds(price.compute_seconds) + ici_ns, self._now_ns()
+        if on_start is not None:
+            on_start(busy_ns)
+        hidden = [self._flows.start((price.hidden_traffic,))] if price.hidden_traffic else []
+        yield from self._run_for(job, busy_ns)
+        dcn_start_ns = self._now_ns()
+        yield from self._await(job, dcn_start_ns + nanoseconds(price.dcn_stall_seconds), [], hidden)
+        if price.exposed_traffic is not None:
+            yield from self._await(job, 0, [], [self._flows.start((price.exposed_traffic,))])
+        flops, dcn_ns = price.flops * len(job.place.devices), self._now_ns() - dcn_start_ns
+        self._note(job, "compute", job.name, flops=flops, ici_ns=ici_ns, dcn_ns=dcn_ns)
 
+    def _release(self, claim: Claim | None) -> None:
+        if claim is not None and self.arbiter is not None:
+            self.arbiter.release(claim)
+
+    def _note(self, job: Job, kind: EventKind, name: str, **details: Any) -> None:
+        where = job.start_ns or 0, self._now_ns(), job.place.slices, job.place.counts
+        self.events.append(
+            Event(kind, name, *where, hbm_bytes=job.hbm_bytes, tenant=job.tenant, **details)
+        )
+
+    def _start(self, job: Job, steps: _Steps, earlier: list[simpy.Process]) -> simpy.Process:
         def run() -> _Steps:
             try:
-                yield from steps(job)
+                yield from steps
             except _Failed as failed:
                 job.failure = failed.failure
             job.end_ns = self._now_ns()
             job.done.succeed()
-            for other in earlier:  # noqa: UP028  (a failed gang keeps its place in the order)
-                yield other
+            for other in earlier:  # a failed gang keeps its place in the order
+                if not other.processed:
+                    yield other
             del self.running[process]
 
-        self.running[process := self._env.process(run())] = None
-        return job, process
+        self.running[process := self._env.process(run())] = job
+        return process
 
     def _await(
         self, job: Job, time_ns: int, inputs: list[Input], events: Iterable[simpy.Event]
@@ -196,8 +206,8 @@ class Jobs:
             while not event.processed:
                 self._check(job, inputs)
                 yield event | self.health.changed
-            if event.value is Flows.FAILED:
-                raise _Failed(_NO_PATH)
+            if isinstance(event.value, Failure):
+                raise _Failed(event.value)
         self._check(job, inputs)
 
     def _run_for(self, job: Job, left_ns: float) -> _Steps:

@@ -4,6 +4,7 @@ It follows the client's order of requests. Results and the targets of transfers 
 they are dispatched, and an array is released when the client frees or donates it.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -55,23 +56,28 @@ def _index(devices: Devices) -> Ints:
 
 class Ledger:
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+        self._fleet, self._lock = fleet, threading.Lock()  # each client has a thread
         self._held: dict[int, tuple[Devices, Buffer]] = {}  # by value
         self._used_bytes = np.zeros(fleet.devices, np.int64)
         self._peak_bytes = np.zeros(fleet.devices, np.int64)
 
     def hold(self, value: int, devices: Devices, buffer: Buffer) -> None:
         self._held[value] = devices, buffer
-        self._used_bytes[_index(devices)] += buffer.size_bytes
+        with self._lock:
+            self._used_bytes[_index(devices)] += buffer.size_bytes
 
     def release(self, values: Iterable[int]) -> None:
         """Ignores a value that is not held."""
         for value in values:
             if held := self._held.pop(value, None):
-                self._used_bytes[_index(held[0])] -= held[1].size_bytes
+                with self._lock:
+                    self._used_bytes[_index(held[0])] -= held[1].size_bytes
 
-    def check(self, demand: Demand) -> tuple[Verdict, str]:
-        """Unless it fits, also says why. A demand that does not overflow counts for the peak."""
+    def check(self, demand: Demand) -> tuple[Verdict, int, str]:
+        """Also gives the fullest device's bytes and, unless it fits, the reason.
+
+        A demand that does not overflow counts for the peak.
+        """
         devices, capacity_bytes = _index(demand.devices), self._fleet.chip.usable_hbm_bytes
         extra_bytes = sum(buffer.size_bytes for buffer in demand.results) - demand.reused_bytes
         needs = self._used_bytes[devices] + extra_bytes + demand.temporary_bytes
@@ -80,16 +86,21 @@ class Ledger:
         if result != "overflows":
             self._peak_bytes[devices] = np.maximum(self._peak_bytes[devices], needs)
         if result == "fits":
-            return result, ""
-        held = [buffer for where, buffer in self._held.values() if device in where]
+            return result, need_bytes, ""
+        held = [buffer for where, buffer in list(self._held.values()) if device in where]
         lines = map(buffer_text, largest([*held, *demand.results, *demand.temporaries]))
-        return result, (
+        return result, need_bytes, (
             f"{demand.name} needs {size_text(need_bytes)} of HBM on device {device}, which has "
             f"{size_text(capacity_bytes)}: {size_text(self._used_bytes[device])} for live arrays, "
             f"{size_text(extra_bytes)} for results and about {size_text(demand.temporary_bytes)} "
             "for temporaries. Shard further, donate or delete arrays, shrink the batch or remat "
             "more. The largest buffers:\n" + "\n".join(lines)
         )
+
+    def used_bytes(self) -> list[int]:
+        """Of each device, now."""
+        used: list[int] = self._used_bytes.tolist()
+        return used
 
     def peaks_bytes(self) -> list[int]:
         """Of each slice's fullest device."""

@@ -103,9 +103,8 @@ class Placement:
         for host, positions in homes.items():
             self._fetch(host, self._needed(host, node.inputs, positions))
         for host, positions in homes.items():
-            run = do.Run(
-                node.program, node.inputs, node.outputs, positions if load.per_shard else None
-            )
+            own = positions if load.per_shard else None
+            run = do.Run(node.program, node.inputs, node.outputs, own, load.colocated)
             self._issued[host].append(run)
         for value in node.outputs:
             self._resting[value] = _Resting(len(everywhere), homes)

@@ -42,12 +42,13 @@ class ShardStore:
     def execute(self, instruction: do.Instruction) -> None:
         try:
             self._execute(instruction)
-        except KeyError:  # a shard that the host before this one held
-            if not self.forgetful:
+        except (LookupError, ValueError, TypeError) as error:
+            if not isinstance(instruction, do.Run | do.Build):
                 raise
-            made = instruction.outputs if isinstance(instruction, do.Run) else ()
-            made = (instruction.result,) if isinstance(instruction, do.Build) else made
-            self._values |= dict.fromkeys(made, HOST_LOST)
+            # The host before this one held the shard, or a client sent arrays that do not match.
+            misfit = Failure("INVALID_ARGUMENT", f"the shards do not fit the request: {error!r}")
+            made = instruction.outputs if isinstance(instruction, do.Run) else (instruction.result,)
+            self._values |= dict.fromkeys(made, HOST_LOST if self.forgetful else misfit)
 
     def _execute(self, instruction: do.Instruction) -> None:
         match instruction:
@@ -79,6 +80,8 @@ class ShardStore:
         program = self.programs[run.program]
         if run.positions is None:
             return program.run([self._whole(operand) for operand in run.inputs])
+        if run.together:
+            return program.run([{i: self._shard(x, i) for i in run.positions} for x in run.inputs])
         # Replicas usually share one object, and then they share one run and its results too.
         results: dict[tuple[int, ...], Sequence[Shards]] = {}
         outputs: list[dict[int, NDArray[Any]]] = [{} for _ in run.outputs]

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -10,6 +11,8 @@ os.environ["PJRT_NPROC"] = "96"
 os.environ["TPU_SKIP_MDS_QUERY"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.pop("RAY_ADDRESS", None)
+_CACHE = tempfile.TemporaryDirectory(prefix="byways-cache-")
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from byways._cli import networking, running, sizing
+from byways._cli import networking, results, running, serving, sizing
 from byways.cluster.errors import BywaysError, ConfigError
 
 app = typer.Typer(
@@ -19,6 +19,10 @@ app.command()(running.demo)
 app.command()(sizing.estimate)
 app.command()(sizing.plan)
 app.command()(networking.net)
+app.command(context_settings={"allow_interspersed_args": False})(results.compare)
+app.command()(results.report)
+app.command()(serving.serve)
+app.command()(serving.status)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from byways._cli.options import Json
 from byways.cluster.errors import ConfigError
 
 
@@ -23,7 +24,7 @@ def net(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Throughput over time.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Simulate flows on a fabric, or an all-to-all on a torus."""
     from byways._net import commands

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from byways._cli.options import Json
 from byways.cluster.config_loader import load_config, parse_assignment
 from byways.cluster.errors import ConfigError
 
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Rank = StrEnum("_Rank", "time cost")
 _Precision = StrEnum("_Precision", "bf16 int8 fp8")
 
@@ -20,7 +20,7 @@ def estimate(
     table: Annotated[
         Path | None, typer.Option(metavar="RUNS.csv", help="A workload a row.")
     ] = None,
-    as_json: _Json = False,
+    as_json: Json = False,
     tpu_compiler: Annotated[
         bool, typer.Option("--tpu-compiler", help="Take HBM from the real compiler, in libtpu.")
     ] = False,
@@ -67,7 +67,7 @@ def plan(
     max_batch_tokens: Annotated[str, typer.Option(metavar="N", help="In one step.")] = "17M",
     precision: _Precision = _Precision.bf16,
     rank: _Rank = _Rank.time,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Rank the fleets, meshes, batches and remat policies that can train a model."""
     if chips is None and usd is None:

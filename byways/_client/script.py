@@ -20,18 +20,20 @@ class Launch:
     target: str
     tpu: str
     slices: int
+    wish_json: str | None
     program: str
     is_module: bool
     wall_clock: bool
-    lifeline: int
+    lifeline: int | None
 
 
 def main() -> None:
     launch = Launch(**json.loads(sys.argv[1]))
     sys.argv[:] = [launch.program, *sys.argv[2:]]
-    os.set_inheritable(launch.lifeline, False)
-    threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
-    adaptations.adapt_jax(Connection(launch.target, launch.tpu, launch.slices))
+    if launch.lifeline is not None:
+        os.set_inheritable(launch.lifeline, False)
+        threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
+    adaptations.adapt_jax(Connection(launch.target, launch.tpu, launch.slices, launch.wish_json))
     adaptations.adapt_libraries()
     if not launch.wall_clock:
         adaptations.adapt_clocks(launch.program.split(".")[0] if launch.is_module else "__main__")

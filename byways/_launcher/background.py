@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from byways._client import adaptations, connection
-from byways._launcher import terminal
+from byways._launcher import remote, terminal
 from byways._launcher.service import FleetOptions, prepare_folder, running_fleet
 from byways.cluster.config import Config
 from byways.cluster.config_loader import Setting, load_config
@@ -55,8 +55,23 @@ def start(request: Request) -> None:
     if out is not None:
         prepare_folder(out, "out")
     _servers.append(_Server(options))
-    adaptations.adapt_jax(_servers[-1].link, import_now=True)
-    if len(_servers) == 1:
+    _adapt(_servers[-1].link)
+
+
+def join(server: str, tpu: str | None, wish: remote.Wish) -> None:
+    link, current = remote.tenant_connection(server, tpu, wish), connection.current()
+    if current and (current.target, current.wish_json) == (link.target, link.wish_json):
+        return
+    if current:
+        raise ConfigError("this process has another fleet already; start it again to be a tenant")
+    link.client()  # waits in the queue
+    _adapt(link)
+
+
+def _adapt(link: connection.Connection) -> None:
+    is_first = connection.current() is None
+    adaptations.adapt_jax(link, import_now=True)
+    if is_first:
         adaptations.adapt_libraries()
         adaptations.adapt_clocks(None)
 
@@ -65,8 +80,8 @@ def _check_same_fleet(request: Request, link: connection.Connection) -> None:
     tpu, slices = request.tpu or link.tpu, request.slices or link.slices
     if (parse_slice(tpu), slices) != (parse_slice(link.tpu), link.slices):
         raise ConfigError(
-            f"byways.start asks for {slices} x {tpu}, but `byways run` has started {link.slices} x "
-            f"{link.tpu}; pass it --tpu {tpu} --slices {slices}, or run the script with python"
+            f"byways.start asks for {slices} x {tpu}, but this process was given {link.slices} x "
+            f"{link.tpu}; pass `byways run` --tpu {tpu} --slices {slices}, or run the script with python"
         )
 
 

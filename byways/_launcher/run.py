@@ -12,14 +12,16 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from types import FrameType
+from typing import NoReturn
 
 import psutil
 import structlog
 from rich.console import Console
 
+from byways._client.connection import Connection
 from byways._client.script import Launch
 from byways._launcher import terminal
-from byways._launcher.ray_runtime import end_processes
+from byways._launcher.ray_runtime import end_processes, joining_environment
 from byways._launcher.service import FleetOptions, RunningFleet, running_fleet
 from byways.cluster.errors import FleetError
 from byways.programs import graph
@@ -71,7 +73,7 @@ def run(script: Script, options: FleetOptions) -> int:
             tempfile.TemporaryDirectory(prefix="byways-") as scratch,
             running_fleet(options) as fleet,
         ):
-            environment["BYWAYS_SCRATCH"] = scratch
+            environment |= {"BYWAYS_SCRATCH": scratch, **joining_environment()}
             signals.abort = False
             signal.signal(signal.SIGTERM, signals.receive)  # Ray has replaced it
             status = _run_with_restarts(script, fleet, environment, signals)
@@ -90,8 +92,19 @@ def run(script: Script, options: FleetOptions) -> int:
         _log.warning("The script ran nothing on the fleet. If it sets JAX_PLATFORMS, remove that")
     if summary["fleet_error"]:
         _log.error(summary["fleet_error"])
-    _log.info(f"Results are in {options.out}")
+    _log.info(f"Results are in {options.out}; open report.html there")
     return status or int(bool(summary["fleet_error"]))
+
+
+def become_tenant(script: Script, link: Connection, seed: int) -> NoReturn:
+    """Replaces this process with the script. The service has the fleet and keeps the results."""
+    os.execve(sys.executable, _command(script, link, None), {**os.environ, "BYWAYS_SEED": str(seed)})
+
+
+def _command(script: Script, link: Connection, lifeline: int | None) -> list[str]:
+    fleet = link.target, link.tpu, link.slices, link.wish_json
+    launch = Launch(*fleet, script.program, script.is_module, script.wall_clock, lifeline)
+    return [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(asdict(launch)), *script.arguments]
 
 
 def _run_with_restarts(
@@ -121,23 +134,7 @@ def _run_script(
     script: Script, fleet: RunningFleet, environment: Mapping[str, str], signals: _Signals
 ) -> int:
     chosen, (lifeline, held_end) = fleet.service.config.fleet, os.pipe()
-    launch = Launch(
-        fleet.server.target,
-        chosen.tpu,
-        chosen.slices,
-        script.program,
-        script.is_module,
-        script.wall_clock,
-        lifeline,
-    )
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        _BOOTSTRAP,
-        json.dumps(asdict(launch)),
-        *script.arguments,
-    ]
+    command = _command(script, Connection(fleet.server.target, chosen.tpu, chosen.slices), lifeline)
     process = subprocess.Popen(command, env=environment, pass_fds=[lifeline])
     try:
         _watch(process, fleet, signals)

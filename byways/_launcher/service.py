@@ -1,6 +1,7 @@
 """A running fleet behind its proxy."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from byways._launcher.ray_runtime import cluster_address, connected_ray
+from byways._launcher.registry import registered
 from byways.cluster.config import Config
 from byways.cluster.errors import ConfigError, FleetError
 from byways.programs import graph
+from byways.programs.cache import Cache
 
 if TYPE_CHECKING:
     from byways.proxy.context import Service
@@ -58,8 +61,12 @@ def prepare_folder(out: Path, option: str) -> Path:
 
 
 @contextlib.contextmanager
-def running_fleet(options: FleetOptions) -> Iterator[RunningFleet]:
-    config = options.config
+def running_fleet(
+    options: FleetOptions, serve_at: tuple[str, int] | None = None
+) -> Iterator[RunningFleet]:
+    """With a host and port to serve at, the fleet is shared among tenants."""
+    config, shared = options.config, serve_at is not None
+    cache = _open_cache(config)  # before Ray changes HOME
     _log.info(
         f"Starting {config.hardware.describe()}",
         host_processes=config.host_map.processes,
@@ -75,14 +82,27 @@ def running_fleet(options: FleetOptions) -> Iterator[RunningFleet]:
             from byways.proxy.context import Service
             from byways.proxy.dispatcher import Dispatcher
             from byways.proxy.server import ProxyServer
+            from byways.proxy.tenants import Tenants
 
-            backend = RayFleet(config)
+            backend = RayFleet(config, shared)
         except BaseException as error:
             recorder.finish(None, str(error) or "interrupted while starting")
             raise
         stack.callback(backend.stop)
-        dispatcher = Dispatcher(backend, config.controller.max_batch_nodes, recorder)
-        service = Service(config, options.shapes_only, backend, dispatcher, recorder)
-        server = ProxyServer(service)
+        recorder.nodes = backend.nodes
+        dispatcher = Dispatcher(backend, config.controller.max_batch_nodes, recorder, shared)
+        tenants = Tenants(config, dispatcher) if shared else None
+        service = Service(config, options.shapes_only, backend, dispatcher, recorder, cache, tenants)
+        server = ProxyServer(service, *(serve_at or ("127.0.0.1", 0)))
+        stack.enter_context(registered(server.address))
         _log.info("Fleet ready", wall_seconds=round(recorder.wall_seconds, 1))
         yield RunningFleet(service, server)
+
+
+def _open_cache(config: Config) -> Cache:
+    if not config.cache.max_bytes:
+        return Cache(None)
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "byways")
+    cache = Cache(Path(os.path.expanduser(config.cache.dir or default)).absolute())
+    cache.prune(config.cache.max_bytes)
+    return cache

@@ -7,7 +7,7 @@ from byways.cluster.topology import Devices
 from byways.programs.cost.memory import Buffer, padded_bytes
 from byways.programs.ledger import Demand
 from byways.proxy.arrays import Spec
-from byways.proxy.context import Service
+from byways.proxy.context import Client, Service
 from byways.proxy.errors import RequestError
 
 
@@ -17,18 +17,21 @@ def buffer_for(spec: Spec, source: str) -> Buffer:
     return Buffer(size_bytes, f"{spec.dtype}[{','.join(map(str, shape))}]", source)
 
 
-def admit(service: Service, demand: Demand) -> None:
-    verdict, reason = service.ledger.check(demand)
+def admit(service: Service, demand: Demand) -> int:
+    """Returns the bytes that its fullest device will hold."""
+    verdict, need_bytes, reason = service.ledger.check(demand)
     if verdict != "fits":
         service.recorder.note_hbm(demand.name, verdict, reason)
     if verdict == "overflows":
         raise RequestError("RESOURCE_EXHAUSTED", f"Byways: {reason}")
+    return need_bytes
 
 
-def admit_arrays(service: Service, name: str, specs: Iterable[Spec]) -> None:
+def admit_arrays(client: Client, name: str, specs: Iterable[Spec]) -> int:
     """For the targets of an upload or a transfer, whose sources are still held."""
     by_devices: dict[Devices, list[Buffer]] = defaultdict(list)
     for spec in specs:
         by_devices[spec.devices].append(buffer_for(spec, f"from {name}"))
-    for devices, buffers in by_devices.items():
-        admit(service, Demand(name, devices, buffers))
+    for devices in by_devices:
+        client.check_own(devices)
+    return max((admit(client.service, Demand(name, *item)) for item in by_devices.items()), default=0)

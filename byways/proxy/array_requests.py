@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs import graph
-from byways.programs.dtypes import TOKEN, bits, numpy_dtype
+from byways.programs.dtypes import STRING, TOKEN, bits, numpy_dtype
 from byways.programs.instructions import Parcel
 from byways.programs.placement import owned_positions
 from byways.programs.tiling import cut_box
 from byways.proxy import skipping, wire
 from byways.proxy.accounts import admit_arrays, buffer_for
-from byways.proxy.arrays import Array, Spec
+from byways.proxy.arrays import ON_CPU, Array, Spec
 from byways.proxy.context import Client, Pending, then
 from byways.proxy.dispatcher import Outcome
 from byways.proxy.errors import RequestError
@@ -29,7 +29,9 @@ def transfer(
     client: Client, sources: Sequence[Array], targets: Mapping[int, Spec], reshard: bool
 ) -> None:
     """Moves `sources` as one flow. `targets` gives each result's handle and place."""
-    admit_arrays(client.service, "a transfer", targets.values())
+    for source, spec in zip(sources, targets.values(), strict=True):
+        _check_move(source.spec, spec)
+    hbm_bytes = admit_arrays(client, "a transfer", targets.values())
     moves = []
     for source, (handle, spec) in zip(sources, targets.items(), strict=True):
         value, real = client.dispatcher.new_id(), client.arrays.is_real(source)
@@ -38,7 +40,14 @@ def transfer(
         place = (spec.tiling, spec.devices, spec.in_host_memory)
         moves.append(graph.Move(source.located, value, *place, bits(spec.dtype) / 8, reshard, real))
     if moves:
-        client.dispatcher.add(graph.Transfer(tuple(moves)))
+        client.dispatcher.add(graph.Transfer(tuple(moves), hbm_bytes))
+
+
+def _check_move(source: Spec, target: Spec) -> None:
+    if source.tiling.shape != target.tiling.shape or len(target.tiling.tiles) != len(target.devices):
+        raise ValueError("the target of a copy does not fit its source")
+    if target.dtype == STRING and (target.memory_kind != ON_CPU or source.tiling != target.tiling):
+        raise UnsupportedError("string arrays can only be copied, as they are, among CPU devices")
 
 
 def upload(
@@ -50,9 +59,13 @@ def upload(
 ) -> None:
     """With `stored_bytes`, the hosts read that much from storage, and the client sends nothing."""
     service, value = client.service, client.dispatcher.new_id()
-    admit_arrays(service, "an upload", [spec])
-    service.ledger.hold(value, spec.devices, buffer_for(spec, "from an upload"))
+    if spec.dtype == STRING and spec.memory_kind != ON_CPU:
+        raise UnsupportedError("TPU devices hold no string arrays; put them on jax.devices('cpu')")
     real = not (service.shapes_only and skipping.is_large_array(spec))
+    if real and shards.keys() != set(range(len(spec.devices))):
+        raise ValueError("an upload needs one shard for each device")
+    hbm_bytes = admit_arrays(client, "an upload", [spec])
+    service.ledger.hold(value, spec.devices, buffer_for(spec, "from an upload"))
     host_of = service.config.hardware.host_of
     copies = len({(host_of(spec.devices[i]), id(shard)) for i, shard in shards.items()})
     owners = owned_positions(service.config.host_map, spec.devices) if real else {}
@@ -61,7 +74,8 @@ def upload(
         for host, positions in owners.items()
     }
     sizes = spec.shard_bytes, stored_bytes or copies * spec.shard_bytes
-    node = graph.Upload(value, spec.devices, *sizes, spec.in_host_memory, real, bool(stored_bytes))
+    kind = spec.in_host_memory, real, bool(stored_bytes)
+    node = graph.Upload(value, spec.devices, *sizes, *kind, hbm_bytes)
     client.dispatcher.add(node, parcels)
     client.arrays.create(handle, spec, value, real)
 
@@ -71,7 +85,7 @@ class ArrayRequests:
         self._client, self._arrays = client, client.arrays
 
     def make_array_from_host_buffer(self, request: Message, response: Message) -> None:
-        data, spec = self._take_upload(request), wire.read_spec(request)
+        data, spec = self._take_upload(request), self._client.read_spec(request)
         [response.array_handle] = self._client.result_handles([request.array_handle], 1)
         upload(
             self._client, response.array_handle, spec, dict.fromkeys(range(len(spec.devices)), data)
@@ -86,7 +100,7 @@ class ArrayRequests:
             ):
                 shards.update(dict.fromkeys(positions.indices, self._take_upload(buffer)))
         for handle, part, shards in zip(handles, request.specs, taken, strict=True):
-            upload(self._client, handle, wire.read_spec(part.array_spec), shards)
+            upload(self._client, handle, self._client.read_spec(part.array_spec), shards)
         response.array_handles.extend(handles)
 
     def make_error_arrays(self, request: Message, response: Message) -> None:
@@ -98,7 +112,7 @@ class ArrayRequests:
     def assemble_array_from_single_device_arrays(self, request: Message, response: Message) -> None:
         refs = [self._arrays[handle].ref(0) for handle in request.single_device_array_handles]
         [response.array_handle] = self._client.result_handles([request.result_handle], 1)
-        self._arrays[response.array_handle] = self._arrays.assemble(wire.read_spec(request), refs)
+        self._arrays[response.array_handle] = self._arrays.assemble(self._client.read_spec(request), refs)
         self._consume(request, request.single_device_array_handles)
 
     def disassemble_into_single_device_arrays(self, request: Message, response: Message) -> None:
@@ -115,7 +129,7 @@ class ArrayRequests:
         self._consume(request, [request.array_handle])
 
     def remap_arrays(self, request: Message, response: Message) -> None:
-        specs = [wire.read_spec(spec) for spec in request.plan.output_specs]
+        specs = [self._client.read_spec(spec) for spec in request.plan.output_specs]
         inputs = [self._arrays[handle] for handle in request.array_handles]
         handles = self._client.result_handles(request.result_handles, len(specs))
         for handle, spec, refs in zip(
@@ -127,7 +141,7 @@ class ArrayRequests:
 
     def bitcast_arrays(self, request: Message, response: Message) -> None:
         handles = self._client.result_handles(request.result_handles, len(request.array_specs))
-        specs = map(wire.read_spec, request.array_specs)
+        specs = map(self._client.read_spec, request.array_specs)
         for handle, source, spec in zip(handles, request.array_handles, specs, strict=True):
             array = self._arrays[source]
             old, new = ((s.dtype, s.tiling.shard_shape) for s in (array.spec, spec))
@@ -141,19 +155,17 @@ class ArrayRequests:
         self._consume(request, request.array_handles)
 
     def copy_arrays(self, request: Message, response: Message) -> None:
-        devices = tuple(request.device_ids)
-        specs = [
-            replace(
-                spec,
-                devices=devices or spec.devices,
-                memory_kind=request.memory_kind or spec.memory_kind,
-            )
-            for spec in (self._arrays[handle].spec for handle in request.array_handles)
-        ]
+        if self._client.named:
+            self._client.named[-1] += request.array_handles
+        ids, specs = tuple(request.device_ids), []
+        for spec in (self._arrays[handle].spec for handle in request.array_handles):
+            old_ids, old_kind = self._client.ids_of(spec.devices, spec.memory_kind)
+            devices, kind = self._client.locate(ids or old_ids, request.memory_kind or old_kind)
+            specs.append(replace(spec, devices=devices, memory_kind=kind))
         self._move(request, response, specs, reshard=False)
 
     def reshard_arrays(self, request: Message, response: Message) -> None:
-        self._move(request, response, list(map(wire.read_spec, request.array_specs)), reshard=True)
+        self._move(request, response, list(map(self._client.read_spec, request.array_specs)), reshard=True)
 
     def check_value_ready(self, request: Message, response: Message) -> Pending:
         return self._client.wait([self._arrays[handle] for handle in request.value_handles])
@@ -166,15 +178,9 @@ class ArrayRequests:
             self._client.service.recorder.count_zero_read()
 
         def offer(outcome: Outcome) -> None:
-            shape = (0,) if spec.dtype == TOKEN else spec.tiling.shape
-            if real and spec.dtype != TOKEN:
-                shards = {shard: outcome.shards[ref] for shard, ref in refs.items()}
-                data = cut_box(tuple(map(range, shape)), spec.tiling, shards)
-            else:
-                data = np.zeros(shape, numpy_dtype(spec.dtype))
-            downloads = self._client.buffers.downloads
-            strides = wire.read_strides(request)
-            downloads[request.host_buffer_handle] = wire.array_to_bytes(data, strides)
+            shards = {shard: outcome.shards[ref] for shard, ref in refs.items() if real}
+            data = _read_bytes(spec, shards, wire.read_strides(request))
+            self._client.buffers.downloads[request.host_buffer_handle] = data
 
         read = graph.Read(dispatcher.new_id(), tuple(refs.values()), spec.shard_bytes)
         return then(dispatcher.ask(read), offer)
@@ -198,7 +204,9 @@ class ArrayRequests:
         sources, targets = [], {}
         for handle, source, spec in zip(handles, request.array_handles, specs, strict=True):
             array = self._arrays[source]
-            if array.spec == spec and request.copy_semantics in (_SHARE, _DONATE):
+            # The copies with which `wait_any` names arrays cost nothing.
+            may_share = request.copy_semantics in (_SHARE, _DONATE) or self._client.named
+            if array.spec == spec and may_share:
                 self._arrays[handle] = array
             else:
                 sources.append(array)
@@ -210,6 +218,20 @@ class ArrayRequests:
     def _consume(self, request: Message, handles: Sequence[int]) -> None:
         if request.copy_semantics == _DONATE:
             self._arrays.delete(handles)
+
+
+def _read_bytes(
+    spec: Spec, shards: Mapping[int, NDArray[Any]], strides: Sequence[int] | None
+) -> memoryview:
+    """With no `shards`, zeros."""
+    if spec.dtype == STRING:
+        if len(shards) != 1:
+            raise UnsupportedError("these strings were not computed; run without --shapes-only")
+        return wire.strings_to_bytes(*shards.values())
+    shape = (0,) if spec.dtype == TOKEN else spec.tiling.shape
+    if shards and spec.dtype != TOKEN:
+        return wire.array_to_bytes(cut_box(tuple(map(range, shape)), spec.tiling, shards), strides)
+    return wire.array_to_bytes(np.zeros(shape, numpy_dtype(spec.dtype)), strides)
 
 
 def _remapped(plan: Message, inputs: list[Array], specs: list[Spec]) -> list[list[graph.ShardRef]]:

@@ -10,6 +10,8 @@ from byways.programs.graph import Operand, ShardRef, value_ids
 from byways.programs.tiling import Tiling
 from byways.proxy.errors import RequestError
 
+ON_CPU = "cpu"  # the memory kind of an array on the CPU devices beside its TPU devices
+
 
 @dataclass(frozen=True, slots=True)
 class Spec:
@@ -83,6 +85,8 @@ class ArrayTable:
         self[handle] = Array(spec, value)
 
     def assemble(self, spec: Spec, refs: Sequence[ShardRef]) -> Array:
+        if len(refs) != len(spec.devices):
+            raise ValueError(f"{len(refs)} shards are given for {len(spec.devices)} devices")
         first = refs[0][0]
         whole = tuple(refs) == graph.shard_refs(first, self._values[first].shards)
         return Array(spec, first if whole else tuple(refs))
@@ -94,6 +98,10 @@ class ArrayTable:
     def is_real(self, *arrays: Array) -> bool:
         """False if any part was skipped under `--shapes-only`."""
         return all(self._values[v].real for v in value_ids(*(a.operand for a in arrays)))
+
+    def operands(self, handles: Iterable[int]) -> list[Operand]:
+        """Leaves out the arrays that could not be made."""
+        return [a.operand for a in map(self._arrays.get, handles) if isinstance(a, Array)]
 
     def is_deleted(self, handle: int) -> bool:
         return handle not in self._arrays

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -13,10 +14,13 @@ from numpy.typing import NDArray
 from byways.cluster.errors import FleetError
 from byways.programs import graph
 from byways.programs.graph import Failure
-from byways.programs.instructions import HostReply, Parcel
+from byways.programs.instructions import Compiled, HostReply, Parcel, Source
 from byways.programs.shard_store import HOST_LOST
 from byways.proxy.errors import RequestError, as_request_error
 from byways.report.recorder import Recorder
+
+_TICK_WALL_SECONDS = 0.01  # how often a shared timeline hears of wall time while a tenant waits
+_IDLE_TICK_WALL_SECONDS = 1
 
 
 class Backend(Protocol):
@@ -31,19 +35,18 @@ class Backend(Protocol):
 
     def replace(self, lost: Mapping[int, str]) -> None: ...
 
-    def submit(self, nodes: Sequence[graph.Node]) -> graph.Receipt: ...
+    def submit(self, nodes: graph.Graph) -> graph.Receipt: ...
 
     def upload(self, host: int, parcels: Mapping[int, Parcel]) -> None: ...
 
-    def compile(
-        self, hosts: Sequence[int], program: int, code: bytes, options: bytes, devices: int
-    ) -> tuple[list[bytes], list[bytes]]: ...
+    def compile(self, hosts: Sequence[int], program: int, source: Source) -> list[Compiled]: ...
 
 
 @dataclass(frozen=True)
 class Outcome:
     clock_ns: int
     shards: Mapping[graph.ShardRef, NDArray[Any]]
+    detail: Any
 
 
 @dataclass
@@ -51,6 +54,7 @@ class _Ticket:
     """Settles when the timeline has answered and so has every host that holds a part."""
 
     future: Future[Outcome] = field(default_factory=Future)
+    awaits_hosts: bool = False
     answer: graph.Answer | None = None
     replies: list[HostReply] = field(default_factory=list)
 
@@ -61,13 +65,16 @@ class Dispatcher:
         backend: Backend,
         max_batch_nodes: int | None,
         recorder: Recorder,
+        shared: bool,
     ) -> None:
+        """A `shared` timeline is told how wall time passes."""
+        self._told_wall_ns = time.monotonic_ns() if shared else None
         self._backend, self._max_batch_nodes = backend, max_batch_nodes
         self._recorder = recorder
         self._sending = threading.Lock()  # held to send a batch, or to replace hosts
         self._ids = itertools.count(1)
         self._changed = threading.Condition()
-        self._nodes: deque[tuple[graph.Node, Mapping[int, Parcel]]] = deque()
+        self._nodes: deque[tuple[int, graph.Node, Mapping[int, Parcel]]] = deque()
         self._tickets: dict[int, _Ticket] = {}
         self.failure: Future[FleetError] = Future()  # set if the real fleet breaks
         self.restart_cause: str | None = None  # set while the script must be started again
@@ -78,19 +85,24 @@ class Dispatcher:
         """For a value, a program or a ticket."""
         return next(self._ids)
 
-    def add(self, node: graph.Node, parcels_by_host: Mapping[int, Parcel] | None = None) -> None:
+    def add(
+        self,
+        node: graph.Node,
+        parcels_by_host: Mapping[int, Parcel] | None = None,
+        tenant: int = graph.OWNER,
+    ) -> None:
         with self._changed:
-            self._nodes.append((node, parcels_by_host or {}))
+            self._nodes.append((tenant, node, parcels_by_host or {}))
             self._changed.notify()
 
-    def ask(self, node: graph.Ticketed) -> Future[Outcome]:
+    def ask(self, node: graph.Ticketed, tenant: int = graph.OWNER) -> Future[Outcome]:
         ticket = _Ticket()
         with self._changed:
             if self.failure.done():
                 ticket.future.set_exception(self.failure.result())
             else:
                 self._tickets[node.ticket] = ticket
-                self.add(node)
+                self.add(node, tenant=tenant)
         return ticket.future
 
     def fail(self, error: FleetError) -> None:
@@ -105,9 +117,10 @@ class Dispatcher:
 
     def _send_batches(self) -> None:
         try:
-            while True:
+            while not self.failure.done():
                 with self._changed:
-                    self._changed.wait_for(lambda: self._nodes)
+                    tick = _TICK_WALL_SECONDS if self._tickets else _IDLE_TICK_WALL_SECONDS
+                    self._changed.wait_for(lambda: self._nodes, self._told_wall_ns and tick)
                 with self._sending:
                     self._send_batch()
         except FleetError as error:
@@ -119,10 +132,10 @@ class Dispatcher:
         """Any host's reply to what was sent before may now never come."""
         with self._sending:
             for reason in lost.values():
-                self._recorder.note_real_failure(reason)
+                self._recorder.faults.note_real_failure(reason)
             self._backend.replace(lost)
             with self._changed:
-                sent = [n for n, ticket in self._tickets.items() if ticket.answer is not None]
+                sent = [n for n, ticket in self._tickets.items() if ticket.awaits_hosts]
                 tickets = [self._tickets.pop(number) for number in sent]
         for ticket in tickets:
             ticket.future.set_exception(_error(HOST_LOST))
@@ -131,14 +144,20 @@ class Dispatcher:
         with self._changed:
             count = min(len(self._nodes), self._max_batch_nodes or len(self._nodes))
             batch = [self._nodes.popleft() for _ in range(count)]
+            for _, node, _ in batch:
+                if isinstance(node, graph.Wait | graph.Read) and node.ticket in self._tickets:
+                    self._tickets[node.ticket].awaits_hosts = True
+        if self._told_wall_ns is not None:
+            told_wall_ns, self._told_wall_ns = self._told_wall_ns, time.monotonic_ns()
+            batch.insert(0, (graph.OWNER, graph.Idle(self._told_wall_ns - told_wall_ns), {}))
         uploads: dict[int, dict[int, Parcel]] = defaultdict(dict)
-        for node, parcels in batch:
+        for _, node, parcels in batch:
             if isinstance(node, graph.Upload):
                 for host, parcel in parcels.items():
                     uploads[host][node.result] = parcel
         for host, by_value in uploads.items():
             self._backend.upload(host, by_value)
-        receipt = self._backend.submit([node for node, _ in batch])
+        receipt = self._backend.submit([(tenant, node) for tenant, node, _ in batch])
         self._recorder.add(receipt)
         for answer in receipt.answers:
             self._settle(answer.ticket, answer)
@@ -161,11 +180,28 @@ class Dispatcher:
         try:
             if answer.failure:
                 raise _error(answer.failure)
-            outcome = Outcome(answer.clock_ns, _shards(ticket.replies))
+            outcome = Outcome(answer.clock_ns, _shards(ticket.replies), answer.detail)
         except RequestError as error:
             ticket.future.set_exception(error)
         else:
             ticket.future.set_result(outcome)
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One tenant's way into the dispatcher."""
+
+    dispatcher: Dispatcher
+    tenant: int
+
+    def new_id(self) -> int:
+        return self.dispatcher.new_id()
+
+    def add(self, node: graph.Node, parcels_by_host: Mapping[int, Parcel] | None = None) -> None:
+        self.dispatcher.add(node, parcels_by_host, self.tenant)
+
+    def ask(self, node: graph.Ticketed) -> Future[Outcome]:
+        return self.dispatcher.ask(node, self.tenant)
 
 
 def _error(failure: Failure) -> RequestError:

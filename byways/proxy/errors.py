@@ -4,6 +4,7 @@ import re
 import traceback
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from byways.cluster.errors import FleetError, UnsupportedError
 from byways.proxy.protocol import Message
@@ -34,4 +35,7 @@ def as_request_error(error: BaseException) -> RequestError:
         case FleetError():
             return RequestError("UNAVAILABLE", f"Byways: {error}")
     trace = "".join(traceback.format_exception(error))
+    if isinstance(error, ValueError | LookupError | DecodeError):
+        hint = "If stock JAX sent it, please report this bug"
+        return RequestError("INVALID_ARGUMENT", f"Byways cannot read this request. {hint}:\n{trace}")
     return RequestError("UNKNOWN", f"Byways hit a bug; please report it:\n{trace}")

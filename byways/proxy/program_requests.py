@@ -8,10 +8,11 @@ from byways.programs import graph
 from byways.programs.cost.memory import Memory
 from byways.programs.ledger import Demand
 from byways.programs.xla import modules
-from byways.proxy import persistence, wire
+from byways.proxy import colocated, persistence, wire
 from byways.proxy.accounts import admit
 from byways.proxy.array_requests import transfer
-from byways.proxy.arrays import Array, Spec
+from byways.proxy.arrays import ON_CPU, Array, Spec
+from byways.proxy.colocated import Colocated
 from byways.proxy.compiler import Executable, assigned_devices, compile_program
 from byways.proxy.context import Client, Pending
 from byways.proxy.errors import RequestError
@@ -19,15 +20,17 @@ from byways.proxy.persistence import Persistence
 from byways.proxy.plugins import Reshard, read_plugin
 from byways.proxy.protocol import Message, parse
 
-_Program = Executable | Reshard | Persistence
+_Program = Executable | Reshard | Persistence | Colocated
 
 _CALLBACKS = (
     "host callbacks (jax.debug.print, jax.debug.callback, pure_callback, io_callback) cannot run, "
     "because open-source JAX's proxy client lacks them; return the value from the jitted function "
     "and use it outside"
 )
-# JAX runs a colocated function in the client when its compile fails with the first words here.
-_COLOCATED = "PjRtCompiler requires an HloProgram: colocated Python runs in the client"
+_JIT_ON_CPU = (
+    "jit cannot run on colocated CPU devices from the client; call it inside a colocated_python "
+    "function, or put the array on TPU devices first"
+)
 
 
 class ProgramRequests:
@@ -40,18 +43,22 @@ class ProgramRequests:
         kind, code = request.program.type_name.rpartition("::")[2], request.program.data
         if request.host_callbacks:
             raise UnsupportedError(_CALLBACKS)
-        if kind == "CustomCallProgram":
-            raise UnsupportedError(_COLOCATED)
         program: _Program
+        client = self._client
         if kind == "PluginProgram":
             program = read_plugin(code)
             response.name, devices = "plugin", program.argument_devices
+        elif kind == "CustomCallProgram":
+            program = colocated.load_function(client, code)
+            response.name, devices = program.load.name, client.ids_of(program.load.devices, ON_CPU)[0]
         elif kind == "XlaProgram":
-            options = parse("ifrt.XlaCompileOptionsProto", request.compile_options.data)
-            program = compile_program(self._service, code, options.compile_options)
-            response.name, devices = program.load.name, assigned_devices(options.compile_options)
-            self._client.dispatcher.add(program.load)
-            self._service.recorder.note_price(program.load.name, program.price)
+            options = parse("ifrt.XlaCompileOptionsProto", request.compile_options.data).compile_options
+            devices = assigned_devices(options) or self._own_devices()[:1]
+            if client.locate(devices, "device")[1] == ON_CPU:
+                raise UnsupportedError(_JIT_ON_CPU)
+            program = compile_program(self._service, client.tenant, code, options, devices)
+            response.name = program.load.name
+            client.dispatcher.add(program.load)
         else:
             raise UnsupportedError(f"programs of type {kind} are not supported; use jax.jit")
         response.loaded_executable_handle = handle = self._client.new_handle()
@@ -77,13 +84,13 @@ class ProgramRequests:
                 error = RequestError("UNIMPLEMENTED", f"a plugin program has no {part}")
                 error.fill(getattr(response, f"{part}_error"))
             return
-        _write_memory(response.compiled_memory_stats, program.price.memory)
-        kinds.extend(port.memory_kind for port in program.results)
-        donated = (i for i, port in enumerate(program.arguments) if port.donated)
+        _write_memory(response.compiled_memory_stats, program.analysis.price.memory)
+        kinds.extend(port.memory_kind for port in program.analysis.results)
+        donated = (i for i, port in enumerate(program.analysis.arguments) if port.donated)
         response.donated_input_indices.donated_input_indices.extend(donated)
         for ports, layouts in (
-            (program.arguments, response.parameter_layouts_list),
-            (program.results, response.output_layouts_list),
+            (program.analysis.arguments, response.parameter_layouts_list),
+            (program.analysis.results, response.output_layouts_list),
         ):
             layouts.SetInParent()
             for port in ports:
@@ -111,6 +118,10 @@ class ProgramRequests:
                 persistence.read(client, program, handles)
             else:
                 status = persistence.write(client, program, arguments)
+        elif isinstance(program, Colocated):
+            specs, donated = program.specs, set()
+            handles = client.result_handles(request.result_array_handle, len(specs))
+            colocated.call(client, program, arguments, handles)
         elif isinstance(program, Reshard):
             specs = program.result_specs(arguments)
             handles = client.result_handles(request.result_array_handle, len(specs))
@@ -119,14 +130,15 @@ class ProgramRequests:
         else:
             specs = program.result_specs
             handles = client.result_handles(request.result_array_handle, len(specs))
-            donated = {i for i, port in enumerate(program.arguments) if port.donated}
+            donated = {i for i, port in enumerate(program.analysis.arguments) if port.donated}
             self._compute(program, arguments, handles, donating=bool(donated - kept))
         client.donate([request.args_handles[i] for i in sorted(donated - kept)])
         if not request.result_array_handle:  # a first run, from which the client learns the specs
             for handle, spec, sharding in zip(
                 handles, specs, program.result_shardings, strict=True
             ):
-                wire.write_spec(response.outputs.add(array_handle=handle), spec, sharding)
+                place = client.ids_of(spec.devices, spec.memory_kind)
+                wire.write_spec(response.outputs.add(array_handle=handle), spec, place, sharding)
         if request.execute_options.fill_status:
             [response.status_handle] = client.result_handles([request.result_status_handle], 1)
             # The client fetches a status whether or not it waits. Only plugins' callers do wait.
@@ -140,7 +152,7 @@ class ProgramRequests:
         return self._statuses.pop(request.result_status_handle, None)
 
     def loaded_executable_cost_analysis(self, request: Message, response: Message) -> None:
-        price = self._xla_program(request).price
+        price = self._xla_program(request).analysis.price
         figures = {
             "flops": price.flops,
             "bytes accessed": price.hbm_bytes,
@@ -171,23 +183,30 @@ class ProgramRequests:
         assignment = response.device_assignment
         assignment.replica_count, assignment.computation_count = replicas, partitions
         for partition in range(partitions):
-            devices = range(partition, replicas * partitions, partitions)
+            devices = self._own_devices()[partition : replicas * partitions : partitions]
             assignment.computation_devices.add(replica_device_ids=devices)
 
     def close(self) -> None:
         for handle in list(self._programs):
             self._unload(handle)
 
+    def _own_devices(self) -> tuple[int, ...]:
+        each = self._service.config.hardware.shape.devices
+        return tuple(own * each + i for own in self._client.slices for i in range(each))
+
     def _compute(
         self, program: Executable, arguments: list[Array], handles: list[int], donating: bool
     ) -> None:
-        client, memory, devices = self._client, program.price.memory, program.load.devices
+        client, memory, devices = self._client, program.analysis.price.memory, program.load.devices
+        if [len(a.spec.devices) for a in arguments] != [len(devices)] * len(program.analysis.arguments):
+            raise ValueError(f"these are not the arguments of {program.load.name}")
         scratch = memory.alias_bytes * donating, memory.temporary_bytes, memory.largest_temporaries
-        admit(self._service, Demand(program.load.name, devices, program.result_buffers, *scratch))
+        demand = Demand(program.load.name, devices, program.result_buffers, *scratch)
+        hbm_bytes = admit(self._service, demand)
         real = program.real and client.arrays.is_real(*arguments)
         outputs = tuple(client.dispatcher.new_id() for _ in handles)
         inputs = tuple(array.operand for array in arguments)
-        client.dispatcher.add(graph.Compute(program.load.program, inputs, outputs, real))
+        client.dispatcher.add(graph.Compute(program.load.program, inputs, outputs, real, hbm_bytes))
         for handle, spec, value in zip(handles, program.result_specs, outputs, strict=True):
             client.arrays.create(handle, spec, value, real)
         for value, buffer in zip(outputs, program.result_buffers, strict=True):
@@ -196,7 +215,7 @@ class ProgramRequests:
             self._service.recorder.count_skipped_run()
 
     def _unload(self, handle: int) -> None:
-        if isinstance(program := self._programs.pop(handle, None), Executable):
+        if isinstance(program := self._programs.pop(handle, None), Executable | Colocated):
             self._client.dispatcher.add(graph.Unload(program.load.program))
 
     def _program(self, request: Message) -> _Program:

@@ -17,6 +17,7 @@ SERVICE = "xla.ifrt.proxy.GrpcIfrtService"
 _ROOTS = (
     "xla/python/ifrt_proxy/common/grpc_ifrt_service.proto",
     "xla/python/ifrt_proxy/common/array_util.proto",
+    "xla/python/ifrt/custom_call_program.proto",
     "xla/python/ifrt/sharding_serdes.proto",
     "xla/python/pjrt_ifrt/xla_sharding.proto",
     "xla/python/pjrt_ifrt/xla_compiler.proto",

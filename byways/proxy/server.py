@@ -1,7 +1,9 @@
-"""The gRPC service. It has no authentication, so it listens on loopback only."""
+"""The gRPC service. It has no authentication, so it listens on loopback unless told not to."""
 
 import contextlib
 import itertools
+import json
+import secrets
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +11,19 @@ from typing import Any
 
 import grpc
 
+from byways.cluster.errors import ConfigError
+from byways.proxy import side_channel
 from byways.proxy.context import Service
+from byways.proxy.errors import RequestError
 from byways.proxy.protocol import SERVICE, Message, message_type, parse
 from byways.proxy.session import Session
+from byways.proxy.status import describe_status
 
 _STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
 _CHUNK_BYTES = 2**20
+_MAX_SESSIONS = 128  # each keeps a thread, and as many again serve their bytes
 _OPTIONS = (
-    ("grpc.max_receive_message_length", -1),  # a program travels as one message
+    ("grpc.max_receive_message_length", 256 * 2**20),  # a program travels as one message
     ("grpc.max_send_message_length", -1),
     ("grpc.so_reuseport", 0),
 )
@@ -27,19 +34,25 @@ def _type(name: str) -> Any:
 
 
 class ProxyServer:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, host: str, port: int) -> None:
+        """Port 0 is any that is free."""
         self._service = service
-        self._session_ids = itertools.count(1)
+        self._numbers = itertools.count(1)
         self._sessions: dict[int, Session] = {}
-        self._readers: list[threading.Thread] = []
-        self._server = grpc.server(ThreadPoolExecutor(32), [self._handlers()], options=_OPTIONS)
-        self.target = f"grpc://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._left = threading.Condition()
+        handlers = [self._handlers(), self._status_handler()]
+        self._server = grpc.server(ThreadPoolExecutor(2 * _MAX_SESSIONS), handlers, options=_OPTIONS)
+        try:
+            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+        except RuntimeError:
+            raise ConfigError(f"cannot listen on {host}:{port}; pass another --port") from None
+        self.target = f"grpc://{self.address}"
         self._server.start()
 
     def wait_for_clients(self, timeout_wall_seconds: float | None) -> None:
         """Waits until every client has left, and all that it sent has been applied."""
-        for reader in self._readers:
-            reader.join(timeout_wall_seconds)
+        with self._left:
+            self._left.wait_for(lambda: not self._sessions, timeout_wall_seconds)
 
     def stop(self) -> None:
         self._server.stop(grace=None)
@@ -60,6 +73,14 @@ class ProxyServer:
             handlers[name] = make_handler(method, *codecs)
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
+    def _status_handler(self) -> grpc.GenericRpcHandler:
+        def status(request: bytes, context: grpc.ServicerContext) -> bytes:
+            return json.dumps(describe_status(self._service)).encode()
+
+        _, service, method = side_channel.STATUS_METHOD.split("/")
+        handler: Any = grpc.unary_unary_rpc_method_handler(status)
+        return grpc.method_handlers_generic_handler(service, {method: handler})
+
     def _version(self, request: Message, context: grpc.ServicerContext) -> Message:
         """The client's newest, since it cannot serialize programs at its oldest."""
         return _type("GrpcGetVersionResponse")(version=request.max_version)
@@ -67,30 +88,51 @@ class ProxyServer:
     def _session(
         self, requests: Iterator[Message], context: grpc.ServicerContext
     ) -> Iterator[Message]:
-        session_id = next(self._session_ids)
-        self._sessions[session_id] = session = Session(self._service, session_id)
+        if len(self._sessions) >= _MAX_SESSIONS:
+            reason = f"Byways: {_MAX_SESSIONS} clients are connected, which is the most; try later"
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        session_id = 1 + secrets.randbits(62)  # so that nobody guesses their way to its buffers
+        session = self._sessions[session_id] = Session(self._service, session_id, next(self._numbers))
         context.add_callback(session.client.buffers.close)
 
         def read() -> None:
             with contextlib.suppress(grpc.RpcError):  # the client left without a goodbye
                 session.serve(requests)
-            del self._sessions[session_id]
+            with self._left:
+                del self._sessions[session_id]
+                self._left.notify_all()
 
-        self._readers.append(reader := threading.Thread(target=read, daemon=True))
-        reader.start()
+        threading.Thread(target=read, daemon=True).start()
         return session.responses()
 
     def _store(self, chunks: Iterator[Message], context: grpc.ServicerContext) -> Message:
-        header = next(value for key, value in context.invocation_metadata() if key == _STORE_HEADER)
-        assert isinstance(header, bytes)
+        header: Any = dict(context.invocation_metadata()).get(_STORE_HEADER, b"")
         metadata = parse("ifrt.proxy.GrpcHostBufferStoreMetadata", header)
-        data = b"".join(chunk.data for chunk in chunks)
-        if session := self._sessions.get(metadata.session_id):
-            session.client.buffers.store_upload(metadata.handle, data)
+        if (session := self._sessions.get(metadata.session_id)) is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Byways: there is no such session")
+        buffers, data = session.client.buffers, bytearray()
+        most_bytes = self._service.config.tenants.max_upload_bytes
+        try:
+            for chunk in chunks:
+                data += chunk.data
+                if self._service.tenants and max(len(data), metadata.buffer_size) > most_bytes:
+                    reason = (
+                        f"Byways: a shard of {max(len(data), metadata.buffer_size):,} bytes is over "
+                        f"tenants.max_upload_bytes, {most_bytes:,}; shard it further, or raise that"
+                    )
+                    buffers.store_upload(metadata.handle, RequestError("RESOURCE_EXHAUSTED", reason))
+                    context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        except grpc.RpcError:
+            buffers.store_upload(metadata.handle, RequestError("CANCELLED", "The upload broke off."))
+            raise
+        buffers.store_upload(metadata.handle, data)
         return _type("GrpcHostBufferStoreResponse")()
 
     def _lookup(self, request: Message, context: grpc.ServicerContext) -> Iterator[Message]:
-        data = self._sessions[request.session_id].client.buffers.downloads[request.handle]
+        session = self._sessions.get(request.session_id)
+        if session is None or request.handle not in session.client.buffers.downloads:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Byways: there is no such buffer")
+        data = session.client.buffers.downloads[request.handle]
         for start in range(0, len(data), _CHUNK_BYTES):
             chunk = bytes(data[start : start + _CHUNK_BYTES])
             yield _type("GrpcHostBufferLookupResponse")(data=chunk)

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from byways.cluster.errors import ConfigError, UnsupportedError
-from byways.cluster.fault_checks import checked_fault
+from byways.cluster.errors import UnsupportedError
 from byways.programs import graph
 from byways.proxy import side_channel
 from byways.proxy.array_requests import ArrayRequests
 from byways.proxy.context import Client, Pending, Service, then
 from byways.proxy.devices import describe_fleet
-from byways.proxy.dispatcher import Outcome
 from byways.proxy.errors import RequestError, as_request_error
+from byways.proxy.own_calls import answer_call
 from byways.proxy.program_requests import ProgramRequests
 from byways.proxy.protocol import Message, message_type
 
@@ -28,9 +27,10 @@ _RESULT_FIELDS = ("result_handle", "result_handles", "result_array_handle")
 
 
 class Session:
-    def __init__(self, service: Service, session_id: int) -> None:
-        self._id, self._service = session_id, service
-        self.client = Client(service)
+    def __init__(self, service: Service, session_id: int, number: int) -> None:
+        """`session_id` is the client's secret. `number` is its name, as a tenant."""
+        self._id, self._service, self._greeted = session_id, service, False
+        self.client = Client(service, number if service.tenants else graph.OWNER)
         self._programs = ProgramRequests(self.client)
         self._owners = (ArrayRequests(self.client), self._programs, self)
         self._responses: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -43,40 +43,35 @@ class Session:
         finally:
             self.client.arrays.clear()
             self._programs.close()
+            if self._service.tenants:
+                self._service.tenants.leave(self.client.tenant)
             self._responses.put(None)
 
     def responses(self) -> Iterator[Message]:
         return iter(self._responses.get, None)
 
-    def init(self, request: Message, response: Message) -> None:
-        response.session_id = self._id
-        describe_fleet(self._service.config.hardware, response)
+    def init(self, request: Message, response: Message) -> Pending:
+        """Under `byways serve`, the answer waits until the client has its slices."""
+        if self._greeted:
+            raise RequestError("FAILED_PRECONDITION", "Byways: the session is open already.")
+        self._greeted, config = True, self._service.config
+
+        def welcome(slices: tuple[int, ...]) -> None:
+            response.session_id, self.client.slices = self._id, slices
+            describe_fleet(config.hardware, slices, response)
+
+        if self._service.tenants is None:
+            welcome(tuple(range(config.fleet.slices)))
+            return None
+        wish = request.initialization_data.attributes[side_channel.WISH_KEY].string_value
+        return then(self._service.tenants.admit(self.client.tenant, wish), welcome)
 
     def get_default_layout(self, request: Message, response: Message) -> Pending:
-        call, dispatcher = side_channel.decode_call(request.dims), self._service.dispatcher
-        if call is None:
-            order = ",".join(map(str, reversed(range(len(request.dims)))))
-            response.serialized_pjrt_layout = f"{{{order}}}".encode()
-            return None
-        if call["kind"] != "sleep":
-            dispatcher.add(
-                self._fault(call["text"]) if call["kind"] == "inject" else graph.Mark(**call)
-            )
-            response.serialized_pjrt_layout = side_channel.encode_reply(0)
-            return None
-
-        def reply(outcome: Outcome) -> None:
-            response.serialized_pjrt_layout = side_channel.encode_reply(outcome.clock_ns)
-
-        return then(dispatcher.ask(graph.Sleep(dispatcher.new_id(), call["duration_ns"])), reply)
-
-    def _fault(self, text: str) -> graph.Inject:
-        try:
-            fault = checked_fault(text, self._service.config)
-        except ConfigError as error:
-            raise RequestError("INVALID_ARGUMENT", str(error)) from None
-        self._service.recorder.expect_fault(text)
-        return graph.Inject(fault)
+        if (call := side_channel.decode_call(request.dims)) is not None:
+            return answer_call(self.client, call, response)
+        order = ",".join(map(str, reversed(range(len(request.dims)))))
+        response.serialized_pjrt_layout = f"{{{order}}}".encode()
+        return None
 
     def _apply(self, envelope: Message) -> None:
         kind = (envelope.WhichOneof("request") or "unknown").removesuffix("_request")
@@ -100,6 +95,8 @@ class Session:
     def _handler(self, kind: str) -> _Handler:
         if self._service.dispatcher.failure.done() and "destruct" not in kind:
             raise self._service.dispatcher.failure.result().with_traceback(None)
+        if not self.client.slices and kind != "init":
+            raise RequestError("FAILED_PRECONDITION", "Byways: the session has no slices yet.")
         for owner in self._owners:
             if hasattr(owner, kind):
                 handler: _Handler = getattr(owner, kind)

@@ -9,6 +9,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+WISH_KEY = "byways"  # in a client's initialization data: JSON for what it asks of a service
+STATUS_METHOD = "/byways.Fleet/Status"  # a gRPC method beside the protocol's, which returns JSON
+
 _MARKER = int.from_bytes(b"byways")
 _BYTES_PER_DIMENSION = 7
 

@@ -1,5 +1,6 @@
 """Converts between the protocol's messages and Byways' own descriptions."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
@@ -10,13 +11,14 @@ from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
-from byways.programs.dtypes import TOKEN, dtype_name, numpy_dtype
+from byways.programs.dtypes import STRING, TOKEN, dtype_name, numpy_dtype, pack_strings
 from byways.programs.tiling import Shape, Tiling
 from byways.programs.xla import shardings
 from byways.proxy.arrays import Spec
 from byways.proxy.protocol import Message, message_type, parse
 
 _PREFIX = "xla::ifrt::"
+_STRINGS = "ifrt.proto.StringArrayContents"
 
 
 @cache
@@ -27,9 +29,9 @@ def _dtype_kinds() -> dict[str, int]:
 
 @cache
 def _dtype_of_kind(kind: int) -> str:
-    name = next(name for name, number in _dtype_kinds().items() if number == kind)
-    if name in ("string", "opaque"):
-        raise UnsupportedError(f"TPU devices hold no {name} arrays; put them on jax.devices('cpu')")
+    name = {number: name for name, number in _dtype_kinds().items()}[kind]
+    if name == "opaque":
+        raise UnsupportedError("TPU devices hold no opaque arrays; put them on jax.devices('cpu')")
     return name
 
 
@@ -58,15 +60,27 @@ def _spec(dtype: str, shape: Shape, type_name: str, data: bytes) -> Spec:
         tiling = shardings.tiling_of(op_sharding, shape, len(devices))
     elif not single and tuple(sharding.shard_shape.dims) != shape:
         raise UnsupportedError(f"{kind} hides where shards lie; use jax.sharding.NamedSharding")
+    if len(tiling.tiles) != len(devices) or min(shape, default=0) < 0:
+        raise ValueError("the sharding does not fit the array or its devices")
     return Spec(dtype, tiling, devices, sharding.memory_kind or "device")
 
 
-def write_spec(message: Message, spec: Spec, op_sharding: bytes) -> None:
+def read_op_sharding(message: Message) -> bytes | None:
+    """Of a message as for `read_spec`, if it has one."""
+    sharding = message.sharding.serialized_sharding
+    if sharding.type_name != f"{_PREFIX}HloSharding":
+        return None
+    data: bytes = parse("ifrt.HloShardingProto", sharding.data).xla_op_sharding.SerializeToString()
+    return data
+
+
+def write_spec(message: Message, spec: Spec, place: tuple[Devices, str], op_sharding: bytes) -> None:
+    """`place` is the devices and the memory kind as the client knows them."""
     message.dtype.kind = _dtype_kinds()[spec.dtype]
     message.shape.SetInParent()
     message.shape.dims.extend(spec.tiling.shape)
     serialized = message.sharding.serialized_sharding
-    serialized.type_name, serialized.data = _sharding(spec.devices, spec.memory_kind, op_sharding)
+    serialized.type_name, serialized.data = _sharding(*place, op_sharding)
 
 
 @lru_cache(maxsize=1024)
@@ -98,6 +112,8 @@ def read_strides(message: Message) -> Sequence[int] | None:
 def array_from_bytes(message: Message, data: bytes | bytearray) -> NDArray[Any]:
     """`message` gives the dtype, shape and strides, since arrays are sent as they lie in memory."""
     dtype, shape = read_dtype(message.dtype), tuple(message.shape.dims)
+    if dtype == STRING:
+        return pack_strings([s.decode() for s in parse(_STRINGS, bytes(data)).strings])
     if dtype == TOKEN or not math.prod(shape):
         return np.zeros((0,) if dtype == TOKEN else shape, numpy_dtype(dtype))
     return np.ndarray(shape, numpy_dtype(dtype), data, strides=read_strides(message))
@@ -107,3 +123,8 @@ def array_to_bytes(array: NDArray[Any], strides: Sequence[int] | None) -> memory
     if strides:
         array = array.transpose(sorted(range(array.ndim), key=lambda axis: -strides[axis]))
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def strings_to_bytes(packed: NDArray[Any]) -> memoryview:
+    texts = [text.encode() for text in json.loads(packed.tobytes())]
+    return memoryview(message_type(_STRINGS)(strings=texts).SerializeToString())

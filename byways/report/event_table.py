@@ -23,9 +23,12 @@ _SCHEMA = pa.schema(
         ("value", pa.float64()),
         ("labels", pa.string()),
         ("failed", pa.bool_()),
+        ("hbm_bytes", pa.int64()),
+        ("tenant", pa.int32()),
     ],
     metadata={"byways.schema": "1", "byways.clock": "simulated"},
 )
+COLUMNS = _SCHEMA.names
 
 
 class EventTable:
@@ -44,5 +47,5 @@ class EventTable:
 
     def _flush(self) -> None:
         events, self._events = self._events, []
-        columns = {name: [getattr(event, name) for event in events] for name in _SCHEMA.names}
+        columns = {name: [getattr(event, name) for event in events] for name in COLUMNS}
         self._writer.write_table(pa.table(columns, schema=_SCHEMA))

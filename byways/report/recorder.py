@@ -3,20 +3,19 @@
 import json
 import threading
 import time
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import structlog
-
 from byways.cluster.config import Config
-from byways.programs.cost.price import Price
-from byways.programs.events import Event
 from byways.programs.graph import Receipt
 from byways.programs.ledger import Ledger, Verdict
+from byways.report.compiles import Compiles
 from byways.report.diagnosis import diagnose
 from byways.report.event_table import EventTable
+from byways.report.faults import FaultLog
 from byways.report.goodput import Goodput
+from byways.report.page import write_page
 from byways.report.summary import SCHEMA, Totals
 from byways.report.trace import Trace
 
@@ -28,19 +27,19 @@ class Recorder:
         self._config, self._shapes_only, self._out = config, shapes_only, out
         self._lock = threading.Lock()
         self._started_wall_seconds = time.monotonic()
-        self._totals = Totals(config.hardware)
+        self._totals = Totals(config)
         self._files: list[EventTable | Trace] = []
         if out is not None:
-            (out / "summary.json").unlink(missing_ok=True)  # it would describe another run's events
+            for name in ("summary.json", "report.html"):  # they would describe another run
+                (out / name).unlink(missing_ok=True)
             self._files += [EventTable(out / "events.parquet")]
             self._files += [Trace(out / "trace.json.gz", config.hardware)]
         self.ledger = Ledger(config.hardware)
-        self._prices: dict[str, list[Price]] = defaultdict(list)  # of each compile, by name
+        self.compiles, self.faults = Compiles(), FaultLog(config.faults)
+        self.tenant_device_ns: Counter[int] = Counter()
+        self.nodes: list[list[str]] = [[] for _ in range(config.fleet.slices)]  # Ray's, by slice
         self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
         self._goodput = Goodput(config.fleet.slices)
-        self._faults: list[Event] = []
-        self._expected_faults = list(config.faults)
-        self._real_failures: list[str] = []
         self._skipped_runs = self._zero_reads = 0
         self.clock_ns = self.program_runs = 0
 
@@ -52,47 +51,20 @@ class Recorder:
         with self._lock:
             self.clock_ns = receipt.clock_ns
             for event in receipt.events:
-                self.program_runs += event.kind == "compute"
+                if event.kind == "compute":
+                    self.program_runs += 1
+                    device_ns = (event.end_ns - event.start_ns) * sum(event.devices)
+                    self.tenant_device_ns[event.tenant] += device_ns
+                elif event.kind == "fault":
+                    self.faults.add(event)
                 self._totals.add(event)
                 self._goodput.add(event)
-                self._faults += [event] * (event.kind == "fault")
                 for file in self._files:
                     file.add(event)
-
-    def note_price(self, program: str, price: Price) -> None:
-        with self._lock:
-            self._prices[program].append(price)
 
     def note_hbm(self, name: str, verdict: Verdict, reason: str) -> None:
         with self._lock:
             self._hbm_warnings.setdefault((name, verdict), reason)
-
-    def expect_fault(self, text: str) -> None:
-        self._expected_faults.append(text)
-
-    def note_real_failure(self, reason: str) -> None:
-        structlog.get_logger().warning(f"Replacing a host, since {reason}")
-        self._real_failures.append(reason)
-
-    def _fault_summary(self) -> dict[str, Any]:
-        struck = [
-            {
-                "effect": e.name,
-                "slices": e.slices,
-                "start_seconds": e.start_ns / 1e9,
-                "end_seconds": e.end_ns / 1e9,
-                **json.loads(e.labels or "{}"),
-            }
-            for e in self._faults
-        ]
-        fired = {row["fault"] for row in struck}
-        return {
-            "goodput": self._goodput.summary(self.clock_ns),
-            "faults": struck,
-            "unfired_faults": [text for text in self._expected_faults if text not in fired],
-            "real_failures": self._real_failures,
-            "repeatable": not self._real_failures,
-        }
 
     def count_skipped_run(self) -> None:
         self._skipped_runs += 1
@@ -106,7 +78,7 @@ class Recorder:
             files, self._files = self._files, []
             totals = self._totals.summary(self.clock_ns)
             for part, peak_bytes in zip(totals["slices"], self.ledger.peaks_bytes(), strict=True):
-                part["hbm_peak_bytes"] = peak_bytes
+                part |= {"hbm_peak_bytes": peak_bytes, "nodes": sorted({*self.nodes[part["index"]]})}
             summary = {
                 "schema": SCHEMA,
                 "fleet": self._config.hardware.describe(),
@@ -114,8 +86,11 @@ class Recorder:
                 "fleet_error": fleet_error,
                 "wall_seconds": self.wall_seconds,
                 **totals,
-                **self._fault_summary(),
-                **diagnose(totals, self._prices),
+                "hbm_capacity_bytes": self._config.hardware.chip.usable_hbm_bytes,
+                "goodput": self._goodput.summary(self.clock_ns),
+                **self.faults.summary(),
+                **diagnose(totals, self.compiles),
+                "cache": self.compiles.cache_summary(),
                 "hbm_warnings": [
                     {"verdict": verdict, "reason": reason}
                     for (_, verdict), reason in self._hbm_warnings.items()
@@ -129,4 +104,5 @@ class Recorder:
             file.close()
         if self._out is not None:
             (self._out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+            write_page(self._out)
         return summary

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from byways.cluster.topology import Fleet
+from byways.cluster.config import Config
 from byways.programs.events import Event
 
 SCHEMA = 1
@@ -34,8 +34,11 @@ class _Total:
 
 
 class Totals:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, config: Config) -> None:
+        self._fleet = fleet = config.hardware
+        chosen = config.fleet.usd_per_chip_hour
+        self._usd_per_chip_hour = fleet.chip.usd_per_hour if chosen is None else chosen
+        self._stalled_device_ns = 0
         self._totals: dict[str, dict[str, _Total]] = defaultdict(lambda: defaultdict(_Total))
         self._busy_device_ns = [0] * fleet.slices
         self._metrics: dict[str, list[float | None]] = defaultdict(list)
@@ -52,13 +55,20 @@ class Totals:
         total.flops += event.flops
         total.size_bytes += event.size_bytes
         if event.kind == "compute":
+            self._stalled_device_ns += (event.ici_ns + event.dcn_ns) * sum(event.devices)
             for index, devices in zip(event.slices, event.devices, strict=True):
                 self._busy_device_ns[index] += duration_ns * devices
 
     def summary(self, clock_ns: int) -> dict[str, Any]:
         available_ns = max(clock_ns, 1) * self._fleet.shape.devices
+        chips, seconds = self._fleet.slices * self._fleet.shape.chips, clock_ns / 1e9
+        flops = sum(total.flops for total in self._totals["compute"].values())
         return {
-            "simulated_seconds": clock_ns / 1e9,
+            "simulated_seconds": seconds,
+            "step_seconds": self._step_seconds(seconds),
+            "mfu": flops / (chips * self._fleet.chip.bf16_flops_per_second * seconds or 1),
+            "waiting_fraction": self._stalled_device_ns / (sum(self._busy_device_ns) or 1),
+            "usd": chips * self._usd_per_chip_hour * seconds / 3600,
             "computations": self._rows("compute"),
             "transfers": self._rows("transfer", "upload"),
             "client": self._rows("wait", "read", "store", "sleep", "restart"),
@@ -69,6 +79,12 @@ class Totals:
             ],
             "metrics": dict(self._metrics),
         }
+
+    def _step_seconds(self, seconds: float) -> float | None:
+        """The mean of the spans named step, or else the time for each run of the costliest program."""
+        if steps := self._totals["span"].get("step"):
+            return steps.duration_ns / steps.runs / 1e9
+        return next((seconds / row["runs"] for row in self._rows("compute")), None)
 
     def _rows(self, *kinds: str) -> list[dict[str, Any]]:
         rows = [total.row(name) for kind in kinds for name, total in self._totals[kind].items()]

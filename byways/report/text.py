@@ -46,6 +46,8 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
         yield Text(
             f"HBM {warning['verdict']}: {warning['reason'].partition('. ')[0]}", style="yellow"
         )
+    cache = summary["cache"]
+    yield Text(f"Programs compiled: {cache['misses']}; found in the cache: {cache['hits']}.")
     yield from _faults(summary)
     if summary["shapes_only"]:
         yield Text(

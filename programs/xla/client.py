@@ -3,11 +3,12 @@
 from typing import Any
 
 
-def connect(target: str, timeout_wall_seconds: int) -> Any:
+def connect(target: str, timeout_wall_seconds: int, initialization_data: dict[str, Any]) -> Any:
     from jaxlib import _ifrt_proxy, xla_client  # noqa: F401  (xla_client registers the types)
 
     options = _ifrt_proxy.ClientConnectionOptions()
     options.connection_timeout_in_seconds = timeout_wall_seconds
+    options.initialization_data = initialization_data
     return _ifrt_proxy.get_client(target, options)
 
 

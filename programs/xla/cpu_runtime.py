@@ -1,6 +1,8 @@
 """Compiles and runs programs on virtual CPU devices. Only host processes import this."""
 
+import contextlib
 import os
+import platform
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs.graph import Failure
+from byways.programs.instructions import Compiled, XlaSource
 from byways.programs.shard_store import Shards
 from byways.programs.xla import modules, shardings
 from byways.programs.xla.cpu_rewrite import rewrite_for_cpu
@@ -73,25 +76,36 @@ class _DeviceShards(Mapping[int, NDArray[Any]]):
 
 
 class CpuProgram:
-    def __init__(self, code: bytes, options: bytes, devices: int) -> None:
-        """`options` is a `CompileOptionsProto` that assigns devices 0 to `devices` - 1."""
-        self._gang = gang = _gang(devices)
+    def __init__(self, source: XlaSource) -> None:
+        self._gang = gang = _gang(source.devices)
+        self._devices = xla_client.DeviceList(tuple(gang.devices))
+        self._options = xla_client.CompileOptions.ParseFromString(source.options)
+        key = "executable", source.code, source.options, _processor()
+        lookup, entry = source.cache.get(*key)
+        if entry is not None:
+            serialized, arguments, results = entry
+            self._executable = gang.client.deserialize_executable(
+                serialized, self._devices, self._options
+            )
+        else:
+            self._executable = executable = self._compile(source.code)
+            arguments, results = (
+                list(map(shardings.serialize, side or ()))
+                for side in (executable.get_parameter_shardings(), executable.get_output_shardings())
+            )
+            if source.cache.folder is not None:
+                with contextlib.suppress(jax.errors.JaxRuntimeError):  # not all can be serialized
+                    serialized = gang.client.serialize_executable(executable)
+                    source.cache.put((serialized, arguments, results), *key)
+        self.compiled = Compiled(arguments, results, lookup)
+
+    def _compile(self, code: bytes) -> Any:
         with modules.open_module(code) as module:
             rewrite_for_cpu(module)
             try:
-                self._executable = gang.client.compile_and_load(
-                    module,
-                    xla_client.DeviceList(tuple(gang.devices)),
-                    xla_client.CompileOptions.ParseFromString(options),
-                )
+                return self._gang.client.compile_and_load(module, self._devices, self._options)
             except jax.errors.JaxRuntimeError as error:
                 raise UnsupportedError(_explain(error)) from None
-
-    def port_shardings(self) -> tuple[list[bytes], list[bytes]]:
-        """The `OpSharding` of each argument and result. Empty lists mean all replicated."""
-        arguments = self._executable.get_parameter_shardings() or ()
-        results = self._executable.get_output_shardings() or ()
-        return list(map(shardings.serialize, arguments)), list(map(shardings.serialize, results))
 
     def run(self, inputs: Sequence[Shards]) -> Sequence[Shards] | Failure:
         try:
@@ -112,6 +126,14 @@ class CpuProgram:
         return xla_client.batched_device_put(
             aval, gang.sharding, arrays, gang.devices, enable_x64=True
         )
+
+
+@cache
+def _processor() -> str:
+    """Machine code runs only on a processor with the same features."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
+        return next((line for line in info if line.startswith(("flags", "Features"))), "")
+    return platform.node()
 
 
 def _explain(error: Exception) -> str:

@@ -1,0 +1,66 @@
+"""What can be run: the user's scripts and modules, and the demos."""
+
+import importlib.machinery
+import importlib.util
+import os
+from dataclasses import dataclass
+
+from byways.cluster.config import Config
+from byways.cluster.config_loader import Setting
+from byways.cluster.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Demo:
+    file: str
+    tpu: str
+    slices: int
+    fewest_slices: int = 1
+    needs: tuple[str, str] | None = None  # a module, and what installs it
+
+    @property
+    def module(self) -> str:
+        return f"byways.examples.{self.file}"
+
+    @property
+    def defaults(self) -> list[Setting]:
+        return [Setting("fleet", {"tpu": self.tpu, "slices": self.slices}, "the demo")]
+
+    def check(self, config: Config) -> None:
+        if self.needs and importlib.util.find_spec(self.needs[0]) is None:
+            raise ConfigError(f"this demo needs {self.needs[0]}; pip install {self.needs[1]}")
+        if config.fleet.slices < self.fewest_slices:
+            raise ConfigError(
+                f"fleet.slices is {config.fleet.slices}, but this demo needs at least "
+                f"{self.fewest_slices}; pass --slices {self.slices}"
+            )
+
+
+DEMOS = {
+    "rl": Demo("rl_loop", "v5e-4", 3),
+    "matmul": Demo("matmul", "v5e-16", 2, 2),
+    "train": Demo("train", "v5e-4", 1),
+    "pipeline": Demo("pipeline", "v5e-4", 4),
+    "inference": Demo("inference", "v5e-16", 1),
+    "elastic": Demo("elastic_train", "v5e-4", 3, 2, ("pathwaysutils", "pathwaysutils")),
+    "parquet": Demo("parquet_input", "v5e-16", 1),
+    "ray-data": Demo("ray_data", "v5e-4", 1, 1, ("pandas", "'ray[data]'")),
+}
+
+
+def demo_named(name: str) -> Demo:
+    if name not in DEMOS:
+        raise ConfigError(f"there is no demo {name!r}; valid are {', '.join(DEMOS)}")
+    return DEMOS[name]
+
+
+def check_program(program: str, is_module: bool) -> None:
+    if is_module:
+        package = program.split(".")[0]
+        here = package and importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
+        if not (here or (package and importlib.util.find_spec(package))):
+            raise ConfigError(f"-m {program}: no such module; valid is one that Python can import")
+    elif not (os.path.isfile(program) and os.access(program, os.R_OK)):
+        raise ConfigError(
+            f"{program}: no such file to read; valid is a Python script, or -m MODULE"
+        )

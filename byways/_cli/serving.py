@@ -1,0 +1,56 @@
+"""`byways serve` and `byways status`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from byways._cli import options as option
+from byways._cli.options import FleetFlags
+from byways._launcher import serve as launcher
+from byways._launcher.registry import running_addresses
+from byways._launcher.remote import fetch_status
+from byways._launcher.service import FleetOptions, prepare_folder
+from byways.cluster.errors import ConfigError, FleetError
+from byways.report.status_text import print_status
+
+
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0: any that is free.")] = 29000,
+    host: Annotated[str, typer.Option(metavar="IP", help="To listen on.")] = "127.0.0.1",
+    allow_remote: Annotated[
+        bool, typer.Option("--allow-remote", help="Allow a --host off loopback. That is unsafe.")
+    ] = False,
+    config: option.ConfigFile = None,
+    tpu: option.Tpu = None,
+    slices: option.Slices = None,
+    seed: Annotated[str | None, typer.Option(metavar="N", help="For faults.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For results, if wanted.")] = None,
+    assignments: option.Set = None,
+    fault: option.Fault = None,
+    shapes_only: option.ShapesOnly = False,
+) -> None:
+    """Keep a fleet running for any stock JAX process to use, until Ctrl-C."""
+    flags = FleetFlags(config, tpu, slices, seed, assignments, fault)
+    if flags.seeds:
+        raise ConfigError(f"--seed {seed}: valid here is one seed")
+    options = FleetOptions(flags.load(), shapes_only, out and prepare_folder(out, "--out"))
+    raise typer.Exit(launcher.serve(options, host, port, allow_remote))
+
+
+def status(
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Default: your fleets on this machine.")
+    ] = None,
+    as_json: option.Json = False,
+) -> None:
+    """Show running fleets: tenants, the queue, pending work, HBM and links."""
+    if not (addresses := [server] if server else running_addresses()):
+        raise FleetError("you run no fleet on this machine; start `byways serve`, or pass --server")
+    found = {address: fetch_status(address) for address in addresses}
+    if as_json:
+        print(json.dumps([{"address": address, **own} for address, own in found.items()], indent=2))
+        return
+    for address, own in found.items():
+        print_status(address, own)
