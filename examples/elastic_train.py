@@ -24,7 +24,7 @@ from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
 from pathwaysutils.reshard import reshard
 
 import byways
-from byways.examples.train import counting_batch
+from byways.examples.train import counting_batches
 from byways.programs.models import training
 from byways.programs.models.architecture import PRESETS, Recipe
 from byways.programs.models.model import Model
@@ -57,7 +57,8 @@ class Trainer:
     def run(self) -> Any:
         """Returns the final weights. `elastic_retry` calls `attempt` again after each event."""
         fewest = self.options.min_slices or None
-        return self.manager.elastic_retry(minimum_slice_count=fewest)(self.attempt)()
+        retry = self.manager.elastic_retry(minimum_slice_count=fewest, poll_interval=self.options.poll)
+        return retry(self.attempt)()
 
     def attempt(self) -> Any:
         options, active = self.options, tuple(sorted(self.manager.active_slice_indices))
@@ -65,15 +66,14 @@ class Trainer:
         with byways.span("reinitialize"):
             first, state = self.recover(model) or (0, init(np.zeros(2, np.uint32)))
         print(f"{time.perf_counter():9.1f} s: from step {first} on slices {active}", flush=True)
+        batches = counting_batches(model, first, options.batch, options.seq_len)
         for step in range(first, options.steps):
             with byways.span("step", step=step):
-                state, loss = train(
-                    state, *counting_batch(model, step, options.batch, options.seq_len)
-                )
+                state, loss = train(state, *next(batches))
                 byways.record("loss", loss)
                 byways.sleep(options.pause)
             grow = bool(self.manager.available_inactive_slices)
-            if grow or (step + 1) % options.snapshot_every == 0:
+            if options.snapshot_every and (grow or (step + 1) % options.snapshot_every == 0):
                 with byways.span("scale_up" if grow else "snapshot"):  # the old one stays till then
                     self.snapshot = step + 1, jax.block_until_ready(in_memory(state, "pinned_host"))
             if (step + 1) % options.checkpoint_every == 0:  # Orbax renames it once it is whole
@@ -113,9 +113,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=6 * len(jax.devices()) // 3)
     parser.add_argument("--seq-len", type=int, default=16)
     parser.add_argument("--pause", type=float, default=10, help="seconds that each step adds")
-    parser.add_argument("--snapshot-every", type=int, default=2)
+    parser.add_argument("--snapshot-every", type=int, default=2, help="0: keep none")
     parser.add_argument("--checkpoint-every", type=int, default=10)
     parser.add_argument("--min-slices", type=int, default=1, help="0: wait for all of them")
+    parser.add_argument("--poll", type=float, default=10, help="seconds between health checks")
     parser.add_argument("--checkpoints", help="a folder; default: one for this run alone")
     return parser.parse_args(arguments)
 

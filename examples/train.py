@@ -7,8 +7,11 @@ byways demo train --tpu v5e-256 --slices 2 --shapes-only -- --model llama3.1-70b
 import argparse
 import os
 import time
+from collections.abc import Iterator
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
@@ -25,14 +28,20 @@ def fleet_mesh() -> Mesh:
     return Mesh(mesh_utils.create_hybrid_device_mesh(within, (slices, 1)), ("dp", "fsdp"))
 
 
-def counting_batch(model: Model, step: int, batch: int, length: int) -> list[jax.Array]:
-    """Inputs and targets. Each sequence counts upwards from a random token."""
-    random = np.random.default_rng([int(os.environ.get("BYWAYS_SEED", 0)), step])
-    starts = random.integers(model.arch.vocab, size=(batch, 1))
-    tokens = ((starts + np.arange(length + 1)) % model.arch.vocab).astype(np.int32)
-    return [
-        jax.device_put(x.copy(), model.sharding(BATCH)) for x in (tokens[:, :-1], tokens[:, 1:])
-    ]
+@partial(jax.jit, static_argnums=(0, 2, 3))
+def draw_batch(model: Model, counter: jax.Array, batch: int, length: int) -> list[jax.Array]:
+    key = jax.random.fold_in(jax.random.key(int(os.environ.get("BYWAYS_SEED", 0))), counter)
+    starts = model.place(jax.random.randint(key, (batch, 1), 0, model.arch.vocab), BATCH)
+    tokens = [(starts + jnp.arange(length) + shift) % model.arch.vocab for shift in (0, 1)]
+    return [model.place(counter + 1), *(model.place(x, BATCH) for x in tokens)]
+
+
+def counting_batches(model: Model, first: int, batch: int, length: int) -> Iterator[list[jax.Array]]:
+    """Inputs and targets for each step from `first`. A sequence counts up from a random token."""
+    counter = jax.device_put(np.int32(first), model.sharding())
+    while True:
+        counter, *tokens = draw_batch(model, counter, batch, length)
+        yield tokens
 
 
 def main() -> None:
@@ -43,14 +52,16 @@ def main() -> None:
     parser.add_argument("--batch-per-device", type=int, default=2)
     options = parser.parse_args()
 
-    model, optimizer = Model(PRESETS[options.model], Recipe(), fleet_mesh()), training.adamw(3e-3)
+    recipe = Recipe("dense") if options.model == "tiny" else Recipe(vocab_tiling=4)
+    model, optimizer = Model(PRESETS[options.model], recipe, fleet_mesh()), training.adamw(3e-3)
     train = training.make_step(model, optimizer)
     state = jax.block_until_ready(training.make_init(model, optimizer)(np.zeros(2, np.uint32)))
-    batch = options.batch_per_device * jax.device_count()
+    batches = counting_batches(model, 0, options.batch_per_device * jax.device_count(), options.seq_len)
     for step in range(options.steps):
         start = time.perf_counter()
-        state, loss = train(state, *counting_batch(model, step, batch, options.seq_len))
-        byways.record("loss", loss)
+        with byways.span("step", step=step):
+            state, loss = train(state, *next(batches))
+            byways.record("loss", loss)
         byways.record("step_seconds", seconds := time.perf_counter() - start)
         print(f"step {step:3}  loss {loss:.3f}  {seconds:.4f} s", flush=True)
 

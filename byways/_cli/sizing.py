@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from byways._cli.options import Json
+from byways._cli.options import ConfigFile, Json, Set
 from byways.cluster.config_loader import load_config, parse_assignment
 from byways.cluster.errors import ConfigError
 
@@ -67,6 +67,11 @@ def plan(
     max_batch_tokens: Annotated[str, typer.Option(metavar="N", help="In one step.")] = "17M",
     precision: _Precision = _Precision.bf16,
     rank: _Rank = _Rank.time,
+    failure_rate: Annotated[
+        str, typer.Option(metavar="N", help="Failures of one host in a day.")
+    ] = "0.0008",  # published: TPU v4 machines (Zu et al., NSDI 2024)
+    config: ConfigFile = None,
+    assignments: Set = None,
     as_json: Json = False,
 ) -> None:
     """Rank the fleets, meshes, batches and remat policies that can train a model."""
@@ -84,6 +89,8 @@ def plan(
         chips,
         None if usd is None else commands.amount("--usd", usd),
         precision.value,
+        commands.amount("--failure-rate", failure_rate),
+        load_config(config, map(parse_assignment, assignments or ())),
     )
     candidates = commands.chosen_chips(chip or (), price or ())
     commands.print_plan(model, goal, candidates, rank == _Rank.cost, as_json)

@@ -152,13 +152,14 @@ def print_plan(
             " ".join(job.recipe.remat_keep) or job.recipe.remat,
             f"{estimate.step_seconds:.2f}",
             f"{estimate.hbm_peak_bytes / estimate.hbm_capacity_bytes:.0%}",
+            f"{option.goodput:.1%}",
+            f"{option.checkpoint_seconds / 60:,.0f}",
             f"{option.hours:,.1f}",
             f"{option.usd:,.0f}",
         ]
 
-    print_table(
-        ["fleet", "mesh", "batch", "remat", "step s", "HBM", "hours", "USD"], map(cells, options)
-    )
+    titles = ["fleet", "mesh", "batch", "remat", "step s", "HBM", "goodput", "save every, min"]
+    print_table([*titles, "hours", "USD"], map(cells, options))
 
 
 def _plan_record(model: str, option: plan.Option) -> dict[str, Any]:
@@ -179,6 +180,8 @@ def _plan_record(model: str, option: plan.Option) -> dict[str, Any]:
     return {
         "hours": option.hours,
         "usd": option.usd,
+        "goodput": option.goodput,
+        "checkpoint_seconds": option.checkpoint_seconds,
         "workload": workload,
         **_record(job, option.estimate),
     }

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from byways._estimate.reliability import reliability_of
 from byways._estimate.result import Estimate, estimate_program
 from byways._estimate.workload import Workload
 from byways.cluster.chips import Chip
-from byways.cluster.config import NetworkConfig
+from byways.cluster.config import Config
 from byways.cluster.errors import ConfigError
 from byways.cluster.slice_names import default_topologies
 from byways.cluster.topology import Fleet, SliceShape
@@ -36,13 +37,17 @@ class Goal:
     max_chips: int | None
     max_usd: float | None
     precision: Any
+    failures_per_host_day: float
+    config: Config  # for its network and recovery
 
 
 @dataclass(frozen=True)
 class Option:
     workload: Workload
     estimate: Estimate
-    hours: float
+    goodput: float
+    checkpoint_seconds: float  # between checkpoints
+    hours: float  # with failures and checkpoints
     usd: float
 
 
@@ -122,7 +127,13 @@ class _Searcher:
         mesh = job.mesh()
         if (key := (mesh, job.recipe, job.batch)) not in self._lowered:
             self._lowered[key] = lower(*job.function(mesh))
-        estimate = estimate_program(*self._lowered[key], job.fleet, NetworkConfig())
-        hours = math.ceil(self._goal.tokens / job.tokens) * estimate.step_seconds / 3600
+        goal, network = self._goal, self._goal.config.network
+        estimate = estimate_program(*self._lowered[key], job.fleet, network)
+        risk = reliability_of(
+            goal.arch.parameters(), job.fleet.hosts, goal.failures_per_host_day, network, goal.config.recovery
+        )
+        interval_seconds = max(risk.best_interval_seconds(), estimate.step_seconds)
+        goodput = max(risk.goodput(interval_seconds), 1e-9)
+        hours = math.ceil(goal.tokens / job.tokens) * estimate.step_seconds / 3600 / goodput
         chips = job.fleet.slices * job.fleet.shape.chips
-        return Option(job, estimate, hours, hours * chips * job.fleet.chip.usd_per_hour)
+        return Option(job, estimate, goodput, interval_seconds, hours, hours * chips * job.fleet.chip.usd_per_hour)

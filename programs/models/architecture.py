@@ -66,6 +66,8 @@ PRESETS = {
     "qwen3-235b-a22b": Architecture(
         94, 4096, 64, 4, 128, 1536, 151936, experts=128, experts_per_token=8
     ),
+    # The Pathways paper gives its layers and widths. The heads and vocabulary are assumed.
+    "pathways-3b": Architecture(62, 2048, 16, 16, 128, 8192, 32000, False),
     "maxtext-16b": _maxtext_2023(32, 5120, 32, 32768),
     "maxtext-22b": _maxtext_2023(48, 6144, 24, 24576),
     "maxtext-32b": _maxtext_2023(32, 10240, 32, 32768),

@@ -1,7 +1,7 @@
 """Prefill and decode with a KV cache. The mesh must have no context axis."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,27 +42,46 @@ def decode(
     return _last_logits(model, weights, x), cache
 
 
-def sample(
-    model: Model, weights: Weights, key: Array, prompts: Array, length: int
-) -> tuple[Array, Array]:
-    """Draws `length` tokens after each prompt. Returns them and their log-likelihoods."""
+class Draft(NamedTuple):
+    """Sequences that are being generated. `tokens` starts with the prompts, and ends in zeros."""
 
-    def draw(logits: Array, position: Any) -> tuple[Array, Array]:
-        tokens = jax.random.categorical(jax.random.fold_in(key, position), logits)
-        picked = jax.nn.log_softmax(logits) * jax.nn.one_hot(tokens, logits.shape[1])
-        return tokens, picked.sum(axis=1)
+    key: Array
+    position: Array  # of the next token
+    logits: Array  # for it
+    cache: Cache
+    tokens: Array
+    likelihoods: Array  # the logarithms, of the drawn tokens alone
+
+
+def begin(model: Model, weights: Weights, key: Array, prompts: Array, longest: int) -> Draft:
+    """Prefills, with room for `longest` more tokens."""
+    batch, start = prompts.shape
+    logits, cache = prefill(model, weights, model.place(prompts, BATCH), start + longest)
+    tokens, likelihoods = jnp.pad(prompts, ((0, 0), (0, longest))), jnp.zeros((batch, longest))
+    return _placed(model, Draft(key, jnp.int32(start), logits, cache, tokens, likelihoods))
+
+
+def extend(model: Model, weights: Weights, draft: Draft, count: int) -> Draft:
+    """Draws `count` more tokens for each sequence."""
 
     def step(carry: tuple[Array, Cache], position: Array) -> Any:
-        logits, cache = decode(model, weights, carry[1], carry[0], position)
-        drawn = draw(logits, position + 1)
-        return (drawn[0], cache), drawn
+        logits, cache = carry
+        tokens = jax.random.categorical(jax.random.fold_in(draft.key, position), logits)
+        picked = jax.nn.log_softmax(logits) * jax.nn.one_hot(tokens, logits.shape[1])
+        return decode(model, weights, cache, tokens, position), (tokens, picked.sum(axis=1))
 
-    start = prompts.shape[1]
-    logits, cache = prefill(model, weights, prompts, start + length)
-    first = draw(logits, start)
-    _, rest = lax.scan(step, (first[0], cache), jnp.arange(start, start + length - 1))
-    tokens, likelihoods = (jnp.vstack([a, b]).T for a, b in zip(first, rest, strict=True))
-    return model.place(tokens, BATCH), model.place(likelihoods, BATCH)
+    carry, drawn = lax.scan(step, (draft.logits, draft.cache), draft.position + jnp.arange(count))
+    done = draft.position - (draft.tokens.shape[1] - draft.likelihoods.shape[1])
+    tokens = lax.dynamic_update_slice(draft.tokens, drawn[0].T, (0, draft.position))
+    likelihoods = lax.dynamic_update_slice(draft.likelihoods, drawn[1].T, (0, done))
+    return _placed(model, Draft(draft.key, draft.position + count, *carry, tokens, likelihoods))
+
+
+def _placed(model: Model, draft: Draft) -> Draft:
+    """Always cut alike, so that `extend` compiles once. What was drawn is on every device."""
+    cache = jax.tree.map(lambda x: model.place(x, None, BATCH, "tp"), draft.cache)
+    key, position, tokens, likelihoods = map(model.place, (*draft[:2], *draft[4:]))
+    return Draft(key, position, model.place(draft.logits, BATCH, "tp"), cache, tokens, likelihoods)
 
 
 def _last_logits(model: Model, weights: Weights, x: Array) -> Array:

@@ -17,16 +17,13 @@ def advantages(rewards: Array, group_size: int) -> Array:
 
 
 def loss(
-    model: Model,
-    weights: Weights,
-    prompts: Array,
-    completions: Array,
-    sampled_log_likelihoods: Array,
-    advantage: Array,
+    model: Model, weights: Weights, tokens: Array, sampled_log_likelihoods: Array, advantage: Array
 ) -> Array:
-    """The ratio to the sampler's likelihoods corrects for a sampler whose weights lag behind."""
-    tokens = jnp.concatenate([prompts, completions], axis=1)
+    """`tokens` are prompts and completions. The other two have an entry for each completed token.
+
+    The ratio to the sampler's likelihoods corrects for a sampler whose weights lag behind.
+    """
     current = log_likelihoods(model, weights, tokens, jnp.roll(tokens, -1, axis=1))
-    ratio = jnp.exp(current[:, prompts.shape[1] - 1 : -1] - sampled_log_likelihoods)
+    ratio = jnp.exp(current[:, -advantage.shape[1] - 1 : -1] - sampled_log_likelihoods)
     clipped = jnp.clip(ratio, 1 - _CLIP, 1 + _CLIP)
-    return -jnp.minimum(ratio * advantage[:, None], clipped * advantage[:, None]).mean()
+    return -jnp.minimum(ratio * advantage, clipped * advantage).mean()

@@ -65,9 +65,9 @@ def adamw(learning_rate: float) -> Any:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(learning_rate, b2=0.95))
 
 
-def state_shapes(model: Model, optimizer: Any) -> State:
+def state_shapes(model: Model, optimizer: Any, weights: Weights | None = None) -> State:
     """The optimizer's moments are sharded like the weights, and its counters are replicated."""
-    weights = model.weight_shapes()
+    weights = weights or model.weight_shapes()
     moments = optax.tree_map_params(
         optimizer,
         lambda _, weight: weight,

@@ -60,6 +60,20 @@ def run_layers(model: Model, x: Array, layers: Weights, positions: Array) -> Arr
     return x
 
 
+def whole_layer(model: Model) -> Callable[[Array, Weights], Array]:
+    """One layer, on whole sequences, with no remat. The mesh must have no context axis."""
+
+    def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
+        return causal_attention(model, q, k, v), None
+
+    return lambda x, weights: layer(model, x, weights, jnp.arange(x.shape[1])[None], attend)[0]
+
+
+def layer_states(model: Model, x: Array, layers: Weights) -> tuple[Array, Array]:
+    """The output of stacked `layers`, and the input of each."""
+    return lax.scan(lambda x, weights: (whole_layer(model)(x, weights), x), x, layers)
+
+
 def unembedding(model: Model, weights: Weights) -> Array:
     if model.arch.tied_embeddings:
         return model.gathered("embedding", weights["embedding"]).T

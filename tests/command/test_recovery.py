@@ -1,5 +1,6 @@
 """The elastic example, under simulated faults and real ones."""
 
+import itertools
 import re
 import signal
 import time
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from byways.examples.train import counting_batch
+from byways.examples.train import counting_batches
 from byways.programs.models import training
 from byways.programs.models.architecture import PRESETS, Recipe
 from byways.programs.models.model import Model
@@ -27,8 +28,8 @@ def fault_free_norm():
     )
     state = training.make_init(model, optimizer)(np.zeros(2, np.uint32))
     train = training.make_step(model, optimizer)
-    for step in range(STEPS):
-        state, _ = train(state, *counting_batch(model, step, 6, 16))
+    for batch in itertools.islice(counting_batches(model, 0, 6, 16), STEPS):
+        state, _ = train(state, *batch)
     return np.linalg.norm(np.concatenate([np.ravel(x) for x in jax.tree.leaves(state[0])]))
 
 

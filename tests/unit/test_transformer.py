@@ -72,7 +72,8 @@ def test_narrow_matmuls_stay_close(precision, plain):
 def test_sampling_with_the_cache_reports_the_trainers_likelihoods():
     sharded = model(dp=2, tp=2)
     weights, key = weights_of(sharded), np.ones(2, np.uint32)
-    drawn, reported = jax.jit(lambda w: decoding.sample(sharded, w, key, TOKENS[:, :4], 5))(weights)
-    whole = np.hstack([TOKENS[:, :4], drawn])
+    draft = jax.jit(lambda w: decoding.begin(sharded, w, key, TOKENS[:, :4], 4))(weights)
+    extend = jax.jit(lambda w, draft: decoding.extend(sharded, w, draft, 2))
+    *_, whole, reported = extend(weights, extend(weights, draft))
     scored = jax.jit(lambda w: training.log_likelihoods(sharded, w, whole[:, :-1], whole[:, 1:]))
     np.testing.assert_allclose(reported, scored(weights)[:, 3:], atol=1e-5)

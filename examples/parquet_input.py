@@ -1,0 +1,69 @@
+"""Each host reads its own rows of a Parquet file, so no data passes through the client.
+
+    byways demo parquet
+    byways demo parquet -- --file tokens.parquet
+
+The file has a column `tokens` of equally long lists, and every host must be able to read it.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+from jax.experimental import colocated_python
+from jax.sharding import Mesh
+
+import byways
+from byways.programs.models import training
+from byways.programs.models.architecture import PRESETS, Recipe
+from byways.programs.models.model import BATCH, Model
+
+
+def write_counting_rows(path: Path, vocab: int) -> Path:
+    tokens = (np.random.default_rng(0).integers(vocab, size=(1024, 1)) + np.arange(17)) % vocab
+    pq.write_table(pa.table({"tokens": tokens.tolist()}), path, row_group_size=32)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--file", type=Path, help="default: one made for this run")
+    parser.add_argument("--steps", type=int, default=10)
+    options = parser.parse_args()
+    model = Model(PRESETS["tiny"], Recipe("dense"), Mesh(np.array(jax.devices()), ("dp",)))
+    scratch = Path(os.environ.get("BYWAYS_SCRATCH", "."), "tokens.parquet")
+    path = (options.file or write_counting_rows(scratch, model.arch.vocab)).absolute()
+    cpus = colocated_python.colocated_cpu_devices(model.mesh)
+    batch, by_rows = 2 * jax.device_count(), jax.NamedSharding(cpus, jax.P("dp"))
+
+    @colocated_python.colocated_python
+    def load(step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Runs on every host, where only that host's devices are addressable."""
+        file, shards = ds.dataset(path), {}
+        for device, (rows,) in by_rows.addressable_devices_indices_map((batch,)).items():
+            numbers = (int(step.addressable_data(0)) * batch + np.arange(batch)[rows]) % file.count_rows()
+            shards[device] = np.array(file.take(numbers)["tokens"].to_pylist(), np.int32)
+
+        def join(columns: slice) -> jax.Array:
+            parts = [jax.device_put(rows[:, columns], device) for device, rows in shards.items()]
+            return jax.make_array_from_single_device_arrays((batch, parts[0].shape[1]), by_rows, parts)
+
+        return join(slice(0, -1)), join(slice(1, None))
+
+    optimizer = training.adamw(3e-3)
+    train = training.make_step(model, optimizer)
+    state = training.make_init(model, optimizer)(np.zeros(2, np.uint32))
+    for step in range(options.steps):
+        on_hosts = load(jax.device_put(np.int32(step), jax.NamedSharding(cpus, jax.P())))
+        state, loss = train(state, *jax.device_put(on_hosts, model.sharding(BATCH)))  # over PCIe
+        byways.record("loss", loss)
+        print(f"step {step:3}  loss {loss:.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
