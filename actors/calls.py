@@ -62,7 +62,7 @@ def results(refs: Mapping[str, Ref], timeout_wall_seconds: float, key: str) -> l
 def heartbeats(
     actors: Mapping[str, Handle], timeout_wall_seconds: float, replaceable: bool = False
 ) -> Lost:
-    """The hosts that these actors report lost, and those of them that are lost, if `replaceable`."""
+    """The hosts that these actors report lost. If `replaceable`, also those of them that are."""
     refs, lost = {who: actor.heartbeat.remote() for who, actor in actors.items()}, Lost()
     for who, ref in refs.items():
         try:

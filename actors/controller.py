@@ -39,7 +39,9 @@ class Controller:
         for tenant, node in nodes:
             self._timeline.add(tenant, node)
         receipt = self._timeline.receipt()
-        answers = (replace(a, host_replies=self._host_replies.pop(a.ticket)) for a in receipt.answers)
+        answers = (
+            replace(a, host_replies=self._host_replies.pop(a.ticket)) for a in receipt.answers
+        )
         return replace(receipt, answers=tuple(answers))
 
     def sends_issued(self) -> int:

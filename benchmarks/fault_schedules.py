@@ -63,7 +63,8 @@ def main(schedules):
         assert errors[-1] < 1e-5, (seed, schedule(seed), errors[-1])
     faulthandler.cancel_dump_traceback_later()
     print(
-        f"{schedules} schedules, {recoveries} recoveries; the largest relative error is {max(errors):.1e}"
+        f"{schedules} schedules, {recoveries} recoveries; the largest relative error is "
+        f"{max(errors):.1e}"
     )
 
 

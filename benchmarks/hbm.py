@@ -100,7 +100,8 @@ def main():
         ours = byways.estimate(function, *arguments, tpu=tpu).hbm_peak_bytes
         theirs = compiler_bytes(tpu, mesh, build)
         print(
-            f"| {name} | {tpu} | {ours / GIB:.2f} | {theirs / GIB:.2f} | {ours / theirs - 1:+.1%} |",
+            f"| {name} | {tpu} | {ours / GIB:.2f} | {theirs / GIB:.2f} | {ours / theirs - 1:+.1%} "
+            "|",
             flush=True,
         )
 

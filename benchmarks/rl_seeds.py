@@ -1,18 +1,14 @@
-"""Runs the RL demo on five seeds, and prints where its reward starts and ends."""
+"""Runs the RL demo on five seeds, with and without lag, and prints where its reward ends."""
 
-import json
 import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
-print("seed  first 5 steps  last 5 steps  wall seconds")
+from harness import summary_of
+
+print("seed  lag  first 5 steps  last 5 steps  most staleness  wall seconds")
 for seed in range(5):
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "byways", "demo", "rl", "--seed", str(seed), "--out", out]
-        subprocess.run(command, check=True, capture_output=True, timeout=600)
-        summary = json.loads(Path(out, "summary.json").read_text())
-    rewards = summary["metrics"]["reward"]
-    first, last = statistics.mean(rewards[:5]), statistics.mean(rewards[-5:])
-    print(f"{seed:4} {first:14.2f} {last:13.2f} {summary['wall_seconds']:13.0f}", flush=True)
+    for lag in (0, 2):
+        summary = summary_of(f"demo rl --seed {seed} -- --off-policy-steps {lag}")
+        rewards, staleness = summary["metrics"]["reward"], max(summary["metrics"]["staleness"])
+        first, last = statistics.mean(rewards[:5]), statistics.mean(rewards[-5:])
+        figures = f"{first:14.2f} {last:13.2f} {staleness:15.0f} {summary['wall_seconds']:13.0f}"
+        print(f"{seed:4} {lag:4} {figures}", flush=True)

@@ -2,12 +2,11 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-BYWAYS = [sys.executable, "-m", "byways"]
+from harness import BYWAYS
 
 print("| Chips | Wall seconds | Ratio to the first | Peak GB |\n|---|---|---|---|")
 with tempfile.TemporaryDirectory() as folder:
@@ -24,7 +23,8 @@ with tempfile.TemporaryDirectory() as folder:
         seconds = time.monotonic() - start
         first_seconds = first_seconds or seconds
         print(
-            f"| {256 * slices:,} | {seconds:.1f} | {seconds / first_seconds:.2f} | {usage.ru_maxrss / 1e6:.2f} |"
+            f"| {256 * slices:,} | {seconds:.1f} | {seconds / first_seconds:.2f} | "
+            f"{usage.ru_maxrss / 1e6:.2f} |"
         )
     demo = (
         "demo train --tpu v5e-256 --slices 2 --shapes-only -- --model llama3.1-70b --seq-len 2048"

@@ -4,7 +4,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from byways._api import abstract_mesh, estimate, inject, now, record, sleep, span, start, wait_any
+    from byways._api import (
+        abstract_mesh,
+        estimate,
+        inject,
+        now,
+        record,
+        sleep,
+        span,
+        start,
+        wait_any,
+    )
     from byways.cluster.errors import BywaysError
 
 __all__ = [

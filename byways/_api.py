@@ -148,7 +148,7 @@ def estimate(
 
     Args:
         function: A jitted function.
-        arguments: Trees of `jax.ShapeDtypeStruct`, sharded over an `abstract_mesh` of the same fleet.
+        arguments: Trees of `jax.ShapeDtypeStruct`, sharded over the fleet's `abstract_mesh`.
         tpu: The slice type, such as "v5e-16".
         slices: How many slices.
     """

@@ -1,5 +1,6 @@
 """The configuration's keys, types and defaults. `ray_config.yaml` explains each key."""
 
+import re
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -24,7 +25,7 @@ def _not_boolean(value: Any) -> Any:
 
 def _slice_name(name: str) -> str:
     parse_slice(name)
-    return name
+    return name.lower()
 
 
 def _ray_address(address: str) -> str:
@@ -47,8 +48,33 @@ _Rate = Annotated[float, IN_GBPS, Field(ge=1e-3, le=1e9)]
 _Timeout = Annotated[float, IN_SECONDS, Field(ge=1, le=1e6)]
 
 
+def _tidied(value: Any, kind: str) -> Any:
+    """`kind` is the text of its field's type."""
+    if isinstance(value, list) and "Literal" in kind:
+        return [_tidied(item, kind) for item in value]
+    if isinstance(value, dict) and "dict[" in kind:
+        return {str(key).lower(): _tidied(item, "int") for key, item in value.items()}
+    if (
+        isinstance(value, str)
+        and re.search(r"\bint\b", kind)
+        and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
+    ):
+        return float(value)
+    return value.strip().lower() if isinstance(value, str) and "Literal" in kind else value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_people_write(cls, data: Any) -> Any:
+        """Keys and choices may be in any letter case, and a whole number may be written as 1e3."""
+        if not isinstance(data, dict):
+            return data
+        kinds = {name: str(field.annotation) for name, field in cls.model_fields.items()}
+        lowered = {str(key).lower(): value for key, value in data.items()}
+        return {key: _tidied(value, kinds.get(key, "")) for key, value in lowered.items()}
 
 
 class RayConfig(Section):

@@ -1,6 +1,7 @@
 """Builds a `Config` from a file and options, and explains mistakes in the user's terms."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from byways.cluster.config import Config, Section
 from byways.cluster.errors import ConfigError
+from byways.cluster.tables import read_bytes
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -62,25 +64,36 @@ def parse_assignment(text: str) -> Setting:
 
 def read_yaml(file: Path) -> dict[Any, Any]:
     """Reads a file that holds a YAML mapping."""
-    try:
-        content = _parse_yaml(file.read_bytes(), str(file))
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    content = _parse_yaml(read_bytes(file), str(file))
     if not isinstance(content, dict | None):
         raise ConfigError(f"{file}: expected 'key: value' lines, found {content!r:.60}")
-    return content or {}
+    return {str(key).lower(): value for key, value in (content or {}).items()}
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+    """Refuses what PyYAML would silently misread, or could be made to spend for ever on."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.AliasEvent):
+            problem = f"*{event.anchor} is an alias; write its value out"
+        elif (
+            isinstance(event, yaml.ScalarEvent)
+            and not event.style
+            and re.fullmatch(r"0\d+|\d+(:\d+)+", event.value)
+        ):
+            problem = f"{event.value} would be read in base 8 or 60; drop its leading zero or colon"
+        else:
+            return super().compose_node(parent, index)
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
+            if str(key.value).lower() in seen:
                 problem = f"the key {key.value} appears twice; keep one"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(str(key.value).lower())
         return super().construct_mapping(node, deep)
 
 
@@ -150,7 +163,7 @@ def _quote(setting: Setting) -> str:
 def validated(model: type[_Model], settings: Mapping[str, Any]) -> _Model:
     """Checks the flat contents of any other file."""
     try:
-        return model.model_validate({str(key).lower(): value for key, value in settings.items()})
+        return model.model_validate(dict(settings))
     except ValidationError as error:
         problems = []
         for problem in error.errors():

@@ -57,7 +57,9 @@ class Trainer:
     def run(self) -> Any:
         """Returns the final weights. `elastic_retry` calls `attempt` again after each event."""
         fewest = self.options.min_slices or None
-        retry = self.manager.elastic_retry(minimum_slice_count=fewest, poll_interval=self.options.poll)
+        retry = self.manager.elastic_retry(
+            minimum_slice_count=fewest, poll_interval=self.options.poll
+        )
         return retry(self.attempt)()
 
     def attempt(self) -> Any:
@@ -80,6 +82,8 @@ class Trainer:
                 self.checkpointer.save(
                     self.folder / str(step + 1), jax.tree.leaves(state), force=True
                 )
+            if time.perf_counter() > 3600 * options.hours:
+                break
             if grow:
                 raise ScaleUpSignalError
         return jax.device_get(state[0]) if options.model == "tiny" else None
@@ -110,6 +114,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=PRESETS, default="tiny")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--hours", type=float, default=float("inf"), help="stop by then")
     parser.add_argument("--batch", type=int, default=6 * len(jax.devices()) // 3)
     parser.add_argument("--seq-len", type=int, default=16)
     parser.add_argument("--pause", type=float, default=10, help="seconds that each step adds")

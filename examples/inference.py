@@ -1,7 +1,7 @@
 """Serving across the hosts of a slice: latency, throughput and cost, in bf16 and in int8.
 
-    byways demo inference
-    byways demo inference --shapes-only -- --model llama3.1-70b --prompt 1024 --batches 8 32 64
+byways demo inference
+byways demo inference --shapes-only -- --model llama3.1-70b --prompt 1024 --batches 8 32 64
 """
 
 import argparse
@@ -43,7 +43,9 @@ def layer_errors(models: list[Model], weights: list[Weights], prompts: Array) ->
     """How far each layer's output in int8 is from that in bf16, relative to its size."""
     outputs = []
     for model, own in zip(models, weights, strict=True):
-        y, inputs = transformer.layer_states(model, transformer.embed(model, own, prompts), own["layers"])
+        y, inputs = transformer.layer_states(
+            model, transformer.embed(model, own, prompts), own["layers"]
+        )
         outputs.append(jnp.concatenate([inputs[1:], y[None]]).astype(jnp.float32))
     wide, narrow = outputs
     return jnp.sqrt(((narrow - wide) ** 2).sum((1, 2, 3)) / (wide**2).sum((1, 2, 3)))
@@ -63,20 +65,29 @@ def main() -> None:
     chip = next(chip for chip in CHIPS.values() if chip.device_kind == devices[0].device_kind)
     usd_per_second = len(devices) / chip.devices * chip.usd_per_hour / 3600
     random = np.random.default_rng(0)
-    prompts = [random.integers(arch.vocab, size=(n, options.prompt), dtype=np.int32) for n in options.batches]
+    prompts = [
+        random.integers(arch.vocab, size=(n, options.prompt), dtype=np.int32)
+        for n in options.batches
+    ]
 
-    models = [Model(arch, Recipe(weight_dtype=dtype), mesh) for dtype in ("bf16", "int8")]  # type: ignore[arg-type]
+    models = [Model(arch, Recipe(weight_dtype=dtype), mesh) for dtype in ("bf16", "int8")]
     weights = [jax.jit(models[0].init, out_shardings=models[0].weight_shardings())(KEY)]
     print("weights  batch  prefill ms  ms a token  tokens/s  $ a million  decode speed-up")
     wide_seconds: dict[int, float] = {}
     for model in models:
         if model is models[1]:  # each output channel gets its own scale
             narrow = jax.jit(model.quantized, out_shardings=model.weight_shardings())(weights[0])
-            errors = np.asarray(jax.jit(partial(layer_errors, models))([weights.pop(), narrow], prompts[0][: mesh.shape["dp"]]))
+            errors = np.asarray(
+                jax.jit(partial(layer_errors, models))(
+                    [weights.pop(), narrow], prompts[0][: mesh.shape["dp"]]
+                )
+            )
             weights = [narrow]
         for batch in prompts:
             try:
-                first_seconds, each_seconds = serve(model, jax.block_until_ready(weights[0]), batch, options.tokens)
+                first_seconds, each_seconds = serve(
+                    model, jax.block_until_ready(weights[0]), batch, options.tokens
+                )
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
@@ -87,8 +98,10 @@ def main() -> None:
             if model is models[0]:
                 wide_seconds[len(batch)] = each_seconds
             print(
-                f"{model.recipe.weight_dtype:7} {len(batch):6} {1e3 * first_seconds:11.2f} {1e3 * each_seconds:11.3f} "
-                f"{rate:9,.0f} {1e6 * usd_per_second / rate:12.3f} {wide_seconds.get(len(batch), math.nan) / each_seconds:16.2f}",
+                f"{model.recipe.weight_dtype:7} {len(batch):6} {1e3 * first_seconds:11.2f} "
+                f"{1e3 * each_seconds:11.3f} "
+                f"{rate:9,.0f} {1e6 * usd_per_second / rate:12.3f} "
+                f"{wide_seconds.get(len(batch), math.nan) / each_seconds:16.2f}",
                 flush=True,
             )
     by_layer = " ".join(f"{error:.2%}" for error in errors) if errors.any() else "not computed"

@@ -35,23 +35,28 @@ def main() -> None:
     parser.add_argument("--file", type=Path, help="default: one made for this run")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
-    model = Model(PRESETS["tiny"], Recipe("dense"), Mesh(np.array(jax.devices()), ("dp",)))
+    mesh = Mesh(np.array(jax.devices()), ("dp",))
+    model = Model(PRESETS["tiny"], Recipe("dense"), mesh)
     scratch = Path(os.environ.get("BYWAYS_SCRATCH", "."), "tokens.parquet")
     path = (options.file or write_counting_rows(scratch, model.arch.vocab)).absolute()
-    cpus = colocated_python.colocated_cpu_devices(model.mesh)
+    cpus = colocated_python.colocated_cpu_devices(mesh)
     batch, by_rows = 2 * jax.device_count(), jax.NamedSharding(cpus, jax.P("dp"))
 
     @colocated_python.colocated_python
     def load(step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Runs on every host, where only that host's devices are addressable."""
         file, shards = ds.dataset(path), {}
-        for device, (rows,) in by_rows.addressable_devices_indices_map((batch,)).items():
-            numbers = (int(step.addressable_data(0)) * batch + np.arange(batch)[rows]) % file.count_rows()
+        for device, index in by_rows.addressable_devices_indices_map((batch,)).items():
+            numbers = (
+                int(step.addressable_data(0)) * batch + np.arange(batch)[index]
+            ) % file.count_rows()
             shards[device] = np.array(file.take(numbers)["tokens"].to_pylist(), np.int32)
 
         def join(columns: slice) -> jax.Array:
             parts = [jax.device_put(rows[:, columns], device) for device, rows in shards.items()]
-            return jax.make_array_from_single_device_arrays((batch, parts[0].shape[1]), by_rows, parts)
+            return jax.make_array_from_single_device_arrays(
+                (batch, parts[0].shape[1]), by_rows, parts
+            )
 
         return join(slice(0, -1)), join(slice(1, None))
 

@@ -28,19 +28,25 @@ def train(options: argparse.Namespace) -> None:
     chunks = pipeline.make_chunks(arch, recipe, meshes, count, optax.adamw(3e-3))
     unit = microbatches * meshes[0].size
     if (batch := options.batch or unit) % unit:
-        raise SystemExit(f"--batch {batch} is not a multiple of {unit}; valid is {-(-batch // unit) * unit}")
+        raise SystemExit(
+            f"--batch {batch} is not a multiple of {unit}; valid is {-(-batch // unit) * unit}"
+        )
 
     states = [chunk.init(np.array([0, i], np.uint32)) for i, chunk in enumerate(chunks)]
     jax.block_until_ready(states)
     bubble = (stages - 1) / (microbatches * count / stages + stages - 1)
     print(f"{stages} stages, {microbatches} microbatches: an ideal bubble of {bubble:.1%}")
     for step in range(options.steps):
-        starts = np.random.default_rng(step).integers(arch.vocab, size=(microbatches, batch // microbatches, 1))
+        starts = np.random.default_rng(step).integers(
+            arch.vocab, size=(microbatches, batch // microbatches, 1)
+        )
         tokens = ((starts + np.arange(options.seq_len + 1)) % arch.vocab).astype(np.int32)
         start = time.perf_counter()
         with byways.span("step", step=step):
             states = pipeline.accumulate(chunks, states, schedule, tokens)
-            updated = [chunk.update(s, microbatches) for chunk, s in zip(chunks, states, strict=True)]
+            updated = [
+                chunk.update(s, microbatches) for chunk, s in zip(chunks, states, strict=True)
+            ]
             states, loss = [state for state, _ in updated], updated[-1][1]
             jax.block_until_ready(states)
         byways.record("loss", loss)

@@ -1,6 +1,6 @@
 """A Ray Data pipeline feeds training on the fleet. Both use the same Ray cluster.
 
-    byways demo ray-data
+byways demo ray-data
 """
 
 import argparse
@@ -30,7 +30,7 @@ def main() -> None:
     ray.init(address="auto")  # `byways run` has set RAY_ADDRESS
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order, context.enable_progress_bars = True, False
-    dataset = ray.data.range(steps * batch, override_num_blocks=2).map_batches(tokenize)  # type: ignore[arg-type]
+    dataset = ray.data.range(steps * batch, override_num_blocks=2).map_batches(tokenize)
 
     model, optimizer = Model(ARCH, Recipe("dense"), fleet_mesh()), training.adamw(3e-3)
     train = training.make_step(model, optimizer)

@@ -93,7 +93,10 @@ def next_rollout(ahead: list[Rollout], step: int, lag: int) -> Rollout:
 def learn(options: argparse.Namespace, seed: int) -> Any:
     size, lag = SMALL if options.model == "tiny" else LARGE, options.off_policy_steps
     samplers, judge, trainer = roles(options, size)
-    rate, train = jax.jit(score, static_argnums=0), training.make_step(trainer, OPTIMIZER, grpo.loss)
+    rate, train = (
+        jax.jit(score, static_argnums=0),
+        training.make_step(trainer, OPTIMIZER, grpo.loss),
+    )
     state = training.make_init(trainer, OPTIMIZER)(np.array([1, seed], np.uint32))
     # One sampler uses the lag as a buffer. Several keep some of it, so as to overtake each other.
     depth = 1 + (lag if len(samplers) == 1 else min(lag, len(samplers)))
@@ -116,7 +119,10 @@ def learn(options: argparse.Namespace, seed: int) -> Any:
             if step == options.steps - 1:
                 jax.block_until_ready(state)
         if step % 10 == 0 or step == options.steps - 1:
-            print(f"step {step:3}  reward {reward:.2f}  at {time.perf_counter() - start:.3f} s", flush=True)
+            print(
+                f"step {step:3}  reward {reward:.2f}  at {time.perf_counter() - start:.3f} s",
+                flush=True,
+            )
     return state[0]
 
 

@@ -36,7 +36,9 @@ def draw_batch(model: Model, counter: jax.Array, batch: int, length: int) -> lis
     return [model.place(counter + 1), *(model.place(x, BATCH) for x in tokens)]
 
 
-def counting_batches(model: Model, first: int, batch: int, length: int) -> Iterator[list[jax.Array]]:
+def counting_batches(
+    model: Model, first: int, batch: int, length: int
+) -> Iterator[list[jax.Array]]:
     """Inputs and targets for each step from `first`. A sequence counts up from a random token."""
     counter = jax.device_put(np.int32(first), model.sharding())
     while True:
@@ -56,7 +58,9 @@ def main() -> None:
     model, optimizer = Model(PRESETS[options.model], recipe, fleet_mesh()), training.adamw(3e-3)
     train = training.make_step(model, optimizer)
     state = jax.block_until_ready(training.make_init(model, optimizer)(np.zeros(2, np.uint32)))
-    batches = counting_batches(model, 0, options.batch_per_device * jax.device_count(), options.seq_len)
+    batches = counting_batches(
+        model, 0, options.batch_per_device * jax.device_count(), options.seq_len
+    )
     for step in range(options.steps):
         start = time.perf_counter()
         with byways.span("step", step=step):

@@ -109,7 +109,9 @@ class HostQueues:
         for device in claim.devices:
             by_host[self._fleet.host_of(device)].append(device)
         costs = self._controller
-        spread_ns = nanoseconds(1e-6 * (costs.schedule_us + costs.schedule_us_per_host * len(by_host)))
+        spread_ns = nanoseconds(
+            1e-6 * (costs.schedule_us + costs.schedule_us_per_host * len(by_host))
+        )
         for devices in by_host.values():
             heard = self._env.timeout(int(self._random.integers(spread_ns + 1)), (claim, devices))
             heard.callbacks.append(self._hear)

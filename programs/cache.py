@@ -60,7 +60,9 @@ class Cache:
     def _path(self, key: tuple[object, ...]) -> Path | None:
         digest = hashlib.sha256(_software())
         for part in key:
-            digest.update(hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode()).digest())
+            digest.update(
+                hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode()).digest()
+            )
         return self.folder and self.folder / f"{digest.hexdigest()}{_SUFFIX}"
 
 

@@ -90,7 +90,9 @@ class ClientTime:
             self._note("metric", mark.name, self._clock_ns, value=mark.value)
         elif mark.key in self._open_spans:
             begin, start_ns = self._open_spans.pop(mark.key)
-            self._note("span", begin.name, start_ns, labels=begin.labels, failed=mark.kind == "fail")
+            self._note(
+                "span", begin.name, start_ns, labels=begin.labels, failed=mark.kind == "fail"
+            )
             self._hopeless_ns *= begin.name != "step"
             self._triggers.on_other_work(span_ended=True)
 
@@ -163,7 +165,7 @@ class ClientTime:
             self._values[value] = _Value(job, place, shard_bytes)
 
     def _known_ns(self, inputs: list[Input]) -> int:
-        """When hosts can start to prepare a node. Dispatch in sequence waits for its inputs' own."""
+        """When hosts can prepare a node. In sequential dispatch, its inputs' come first."""
         if self._config.controller.parallel_dispatch:
             return self._sent_ns
         return max([self._sent_ns, *(job.launch_ns for job, _ in inputs)])
@@ -181,7 +183,10 @@ class ClientTime:
 
     def _upload(self, node: graph.Upload) -> None:
         """Uploads queue for the client's link, and then cross PCIe."""
-        start_ns, place = max(self._uplink_free_ns, self._sent_ns), _place(self._fleet, node.devices)
+        start_ns, place = (
+            max(self._uplink_free_ns, self._sent_ns),
+            _place(self._fleet, node.devices),
+        )
         sending_ns = nanoseconds(node.sent_bytes / self._client_bytes_per_second(node.from_storage))
         self._uplink_free_ns = start_ns + sending_ns
         pcie_ns = nanoseconds(node.shard_bytes / self._fleet.chip.pcie_bytes_per_second)
@@ -202,7 +207,7 @@ class ClientTime:
         return self._jobs.failure_of(inputs)
 
     def _wait_any(self, node: graph.WaitAny) -> Steps:
-        """A group that has failed has finished too. Of those that finish together, the first wins."""
+        """A group that has failed has finished too. The first wins a tie."""
         groups, start_ns = list(map(self._inputs, node.groups)), self._clock_ns
 
         def finished() -> list[tuple[int, int]]:

@@ -19,7 +19,7 @@ _Steps = Generator[simpy.Event, Any, None]
 
 
 class Health:
-    """Data is stamped with `epoch` when it is made, and is lost if its slice has been down since."""
+    """Data is stamped with `epoch` when it is made, and lost if its slice has been down since."""
 
     def __init__(
         self,
@@ -144,10 +144,12 @@ class Health:
         return index * shape.hosts + (fault.host or 0) in map(fleet.host_of, devices)
 
     def _later(self, seconds: float, action: Callable[[], None]) -> None:
+        def act(_: simpy.Event) -> None:
+            action()
+            self._announce()
+
         if seconds < math.inf:
-            self._env.timeout(nanoseconds(seconds)).callbacks.append(
-                lambda _: (action(), self._announce())
-            )
+            self._env.timeout(nanoseconds(seconds)).callbacks.append(act)
 
     def _note(self, fault: Fault, name: str, seconds: float) -> None:
         """A fault that never ends is recorded as an instant."""

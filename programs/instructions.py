@@ -89,7 +89,7 @@ class HostReply:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Runs a program for all its devices, or for those at `positions`: each alone, or `together`."""
+    """Runs a program for all its devices, or those at `positions`: each alone, or `together`."""
 
     program: int
     inputs: tuple[Operand, ...]

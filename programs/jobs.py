@@ -99,7 +99,7 @@ class Jobs:
         earlier: list[simpy.Process],
         on_start: Callable[[int], None] | None,
     ) -> simpy.Process:
-        """A gang starts once it is launched, its inputs are ready and `earlier` gangs have ended."""
+        """A gang starts once it is launched, its inputs are ready and `earlier` gangs end."""
         job.is_gang = not load.colocated
         arbiter = self.arbiter if job.is_gang else None
 

@@ -62,7 +62,7 @@ class Triggers:
         return strike_half_way if mine else None
 
     def on_other_work(self, span_ended: bool = False) -> None:
-        """A transfer is under way, which will do for a span's fault. A step's waits for a program."""
+        """A transfer is under way, which will do for a span's fault. A step's needs a program."""
         for armed in [armed for armed in self._armed if span_ended or armed[0].during]:
             self._armed.remove(armed)
             self._fire(*armed, 0)

@@ -8,6 +8,7 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "48"
 os.environ["PJRT_NPROC"] = "96"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the programs are tiny
 os.environ["TPU_SKIP_MDS_QUERY"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.pop("RAY_ADDRESS", None)

@@ -28,7 +28,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="KEY=A,B",
-            help="A key of the configuration, or a --flag of the script, and its values; repeat it.",
+            help="A configuration key or the script's --flag, and its values; repeat it.",
         ),
     ] = None,
     jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Cases to run at once.")] = 1,
@@ -76,7 +76,8 @@ def _choices(vary: list[str], seeds: int) -> list[tuple[tuple[str, str], ...]]:
         key, _, values = text.partition("=")
         if not key or not all(listed := [value.strip() for value in values.split(",")]):
             raise ConfigError(
-                f"--vary {text}: expected KEY=A,B, as in controller.mode=single,multi or --steps=5,9"
+                f"--vary {text}: expected KEY=A,B, as in controller.mode=single,multi or "
+                "--steps=5,9"
             )
         axes.append([(key, value) for value in dict.fromkeys(listed)])
         count *= len(axes[-1])

@@ -42,7 +42,10 @@ def run(
 ) -> None:
     """Run a JAX script on the fleet. Options go before the script; its exit status comes back."""
     flags = FleetFlags(config, tpu, slices, seed, assignments, fault)
-    chosen, program = flags.load(), launcher.Script(script, module, tuple(arguments or ()), wall_clock)
+    chosen, program = (
+        flags.load(),
+        launcher.Script(script, module, tuple(arguments or ()), wall_clock),
+    )
     check_program(script, module)
     if server is None:
         if exclusive or weight is not None:

@@ -80,7 +80,7 @@ def _patch_manager() -> None:
 
 
 def _patch_orbax() -> None:
-    """Marks saves and restores, so that they go at the storage's rate and faults can aim at them."""
+    """Marks saves and restores, so that they go at the storage's rate and faults find them."""
     orbax = sys.modules["orbax.checkpoint"]
 
     def marked(method: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -30,7 +30,8 @@ def estimate_file(path: Path, network: NetworkConfig, as_json: bool, compiler: b
     else:
         print(estimate)
         print(
-            f"\n{record['tokens_per_second']:,.0f} tokens/s; ${record['usd_per_million_tokens']:.4g} for a million"
+            f"\n{record['tokens_per_second']:,.0f} tokens/s; "
+            f"${record['usd_per_million_tokens']:.4g} for a million"
         )
 
 
@@ -58,7 +59,8 @@ def estimate_table(path: Path, network: NetworkConfig, as_json: bool, compiler: 
     print_table(titles, map(cells, records))
     if errors:
         print(
-            f"Mean error {statistics.mean(errors):.1%}, worst {max(errors):.1%}, on {len(errors)} rows"
+            f"Mean error {statistics.mean(errors):.1%}, worst {max(errors):.1%}, on {len(errors)} "
+            "rows"
         )
 
 
@@ -128,8 +130,10 @@ def print_plan(
     )
     if not tried:
         raise ConfigError(
-            f"{model} surely fits none of the fleets tried, with at most {goal.max_chips or 'any number of'} "
-            f"chips and {goal.max_batch_tokens:,.0f} tokens a step; raise --chips or --max-batch-tokens"
+            f"{model} surely fits none of the fleets tried, with at most "
+            f"{goal.max_chips or 'any number of'} "
+            f"chips and {goal.max_batch_tokens:,.0f} tokens a step; raise --chips or "
+            "--max-batch-tokens"
         )
     options = [option for option in tried if option.usd <= (goal.max_usd or math.inf)]
     if not options:

@@ -18,7 +18,7 @@ from byways.programs.models.architecture import AXES, PRESETS, Architecture, Rec
 _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 _Names = Annotated[
     tuple[TensorName, ...],
-    BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v),
+    BeforeValidator(lambda v: v.lower().replace(",", " ").split() if isinstance(v, str) else v),
 ]
 
 
@@ -66,15 +66,15 @@ class Row:
 
 
 def preset(name: object) -> Architecture:
-    if not isinstance(name, str) or name not in PRESETS:
+    if not isinstance(name, str) or name.lower() not in PRESETS:
         raise ConfigError(f"there is no model {name!r}; valid are {', '.join(PRESETS)}")
-    return PRESETS[name]
+    return PRESETS[name.lower()]
 
 
 def make_workload(settings: Mapping[str, Any], folder: Path = Path()) -> Workload:
     """`folder` is where the path of a chip's file starts."""
     given = {key: value for key, value in settings.items() if value is not None}
-    name = given.get("model")
+    name = given.get("model") and str(given["model"]).lower()
     base = asdict(preset(name)) if str(name) in PRESETS or "layers" not in given else {}
     job = validated(_Job, base | given)
     fleet = make_fleet(job.tpu, job.slices, folder)
@@ -102,7 +102,8 @@ def _check(job: _Job) -> None:
         raise ConfigError("both batch and batch_per_device are given; remove one")
     if job.heads % job.kv_heads:
         raise ConfigError(
-            f"heads is {job.heads}, which kv_heads = {job.kv_heads} does not divide; valid is kv_heads = {job.heads}"
+            f"heads is {job.heads}, which kv_heads = {job.kv_heads} does not divide; valid is "
+            f"kv_heads = {job.heads}"
         )
     if job.experts and not 1 <= job.experts_per_token <= job.experts:
         raise ConfigError(
@@ -149,7 +150,7 @@ def _row(cells: dict[str, str], line: int) -> Row:
         settings["model"] = (
             None  # an empty cell means that no token is dropped, whatever the preset
         )
-    if cells.get("model", "").startswith("maxtext-"):
+    if cells.get("model", "").lower().startswith("maxtext-"):
         settings.setdefault("parallel_block", True)
     try:
         measured_seconds = float(cells["measured_step_s"]) if "measured_step_s" in cells else None

@@ -71,7 +71,8 @@ def mesh_devices(fleet: Fleet, axes: Mapping[str, int]) -> Devices:
     """The devices in the order that `mesh_utils.create_hybrid_device_mesh` would give."""
     sizes = list(axes.values())
     if math.prod(sizes) != fleet.devices:
-        example = f"byways.abstract_mesh({fleet.shape.name!r}, {fleet.slices}, ici={{'fsdp': {fleet.shape.devices}}}"
+        ici = {"fsdp": fleet.shape.devices}
+        example = f"byways.abstract_mesh({fleet.shape.name!r}, {fleet.slices}, ici={ici}"
         raise ConfigError(
             f"the program's mesh {dict(axes)} has {counted(math.prod(sizes), 'device')}, but the "
             f"fleet is {fleet.describe()}; valid is {example}, dcn={{'dp': {fleet.slices}}})"

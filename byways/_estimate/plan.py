@@ -61,7 +61,7 @@ def search(goal: Goal, chips: Sequence[Chip], on_fleet: Callable[[Fleet], None])
 
 
 def _fleets(goal: Goal, chip: Chip) -> list[Fleet]:
-    """Under a chip budget, the two largest. Otherwise a small one that holds the model, and more."""
+    """Under a chip budget, the two largest. Otherwise up to three, from small ones up."""
     shapes = [(n,) for n in range(1, chip.pod_chips + 1)]
     named = default_topologies(chip).values() if chip.torus_rank else shapes
     slices = [s for t in named if (s := SliceShape(chip, t)).chips.bit_count() == 1]
@@ -103,7 +103,7 @@ class _Searcher:
         return found
 
     def _on_mesh(self, fleet: Fleet, ici: dict[str, int], dcn: dict[str, int]) -> Iterator[Option]:
-        """For each remat policy, the largest batch that fits. What one cannot fit, the next cannot."""
+        """The largest batch for each remat policy. What one cannot fit, the next cannot."""
         goal, shards = self._goal, fleet.devices // ici["tp"]
         sizes = {
             max(tokens * ici["tp"] // goal.seq_len, 1) * shards for tokens in _TOKENS_PER_DEVICE
@@ -130,10 +130,21 @@ class _Searcher:
         goal, network = self._goal, self._goal.config.network
         estimate = estimate_program(*self._lowered[key], job.fleet, network)
         risk = reliability_of(
-            goal.arch.parameters(), job.fleet.hosts, goal.failures_per_host_day, network, goal.config.recovery
+            goal.arch.parameters(),
+            job.fleet.hosts,
+            goal.failures_per_host_day,
+            network,
+            goal.config.recovery,
         )
         interval_seconds = max(risk.best_interval_seconds(), estimate.step_seconds)
         goodput = max(risk.goodput(interval_seconds), 1e-9)
         hours = math.ceil(goal.tokens / job.tokens) * estimate.step_seconds / 3600 / goodput
         chips = job.fleet.slices * job.fleet.shape.chips
-        return Option(job, estimate, goodput, interval_seconds, hours, hours * chips * job.fleet.chip.usd_per_hour)
+        return Option(
+            job,
+            estimate,
+            goodput,
+            interval_seconds,
+            hours,
+            hours * chips * job.fleet.chip.usd_per_hour,
+        )

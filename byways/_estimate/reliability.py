@@ -32,8 +32,16 @@ class Reliability:
 
 
 def reliability_of(
-    parameters: int, hosts: int, failures_per_host_day: float, network: NetworkConfig, recovery: RecoveryConfig
+    parameters: int,
+    hosts: int,
+    failures_per_host_day: float,
+    network: NetworkConfig,
+    recovery: RecoveryConfig,
 ) -> Reliability:
-    save_seconds = _STORED_BYTES_PER_PARAMETER * parameters / (network.storage_gbps * BYTES_PER_SECOND_PER_GBPS)
+    save_seconds = (
+        _STORED_BYTES_PER_PARAMETER
+        * parameters
+        / (network.storage_gbps * BYTES_PER_SECOND_PER_GBPS)
+    )
     restart_seconds = recovery.provision_seconds + recovery.restart_seconds + save_seconds
     return Reliability(86400 / (hosts * failures_per_host_day), save_seconds, restart_seconds)

@@ -81,7 +81,8 @@ def _check_same_fleet(request: Request, link: connection.Connection) -> None:
     if (parse_slice(tpu), slices) != (parse_slice(link.tpu), link.slices):
         raise ConfigError(
             f"byways.start asks for {slices} x {tpu}, but this process was given {link.slices} x "
-            f"{link.tpu}; pass `byways run` --tpu {tpu} --slices {slices}, or run the script with python"
+            f"{link.tpu}; pass `byways run` --tpu {tpu} --slices {slices}, or run the script with "
+            "python"
         )
 
 

@@ -84,7 +84,12 @@ def joining_environment() -> dict[str, str]:
     """The variables under which another process's `ray.init()` joins the connected cluster."""
     import ray
 
-    names = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    names = (
+        "RAY_AUTH_MODE",
+        "RAY_AUTH_TOKEN",
+        "RAY_USAGE_STATS_ENABLED",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER",
+    )
     kept = {name: os.environ[name] for name in names if name in os.environ}
     return kept | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 

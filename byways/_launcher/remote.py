@@ -51,7 +51,9 @@ def tenant_connection(server: str, tpu: str | None, wish: Wish) -> Connection:
     if tpu is not None and parse_slice(tpu) != parse_slice(status["tpu"]):
         raise ConfigError(f"{tpu} is asked for, but the slices at {server} are {status['tpu']}")
     slices = 1 if wish.slices is None else wish.slices
-    check_ask(Ask(wish.name, slices, False, 1 if wish.weight is None else wish.weight), status["slices"])
+    check_ask(
+        Ask(wish.name, slices, False, 1 if wish.weight is None else wish.weight), status["slices"]
+    )
     target = f"grpc://{server.removeprefix('grpc://')}"
     named = asdict(wish) | {"name": f"{wish.name} (pid {os.getpid()})"}
     return Connection(target, status["tpu"], wish.slices or status["slices"], json.dumps(named))

@@ -98,7 +98,9 @@ def run(script: Script, options: FleetOptions) -> int:
 
 def become_tenant(script: Script, link: Connection, seed: int) -> NoReturn:
     """Replaces this process with the script. The service has the fleet and keeps the results."""
-    os.execve(sys.executable, _command(script, link, None), {**os.environ, "BYWAYS_SEED": str(seed)})
+    os.execve(
+        sys.executable, _command(script, link, None), {**os.environ, "BYWAYS_SEED": str(seed)}
+    )
 
 
 def _command(script: Script, link: Connection, lifeline: int | None) -> list[str]:

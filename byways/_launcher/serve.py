@@ -2,6 +2,7 @@
 
 import ipaddress
 import signal
+import sys
 import threading
 
 import structlog
@@ -23,7 +24,9 @@ _log = structlog.get_logger()
 def exposure_warning(host: str, allow_remote: bool) -> str | None:
     """Refuses an address off loopback unless it is allowed, and then words the warning."""
     try:
-        if ipaddress.ip_address("127.0.0.1" if host == "localhost" else host.strip("[]")).is_loopback:
+        if ipaddress.ip_address(
+            "127.0.0.1" if host == "localhost" else host.strip("[]")
+        ).is_loopback:
             return None
     except ValueError:
         raise ConfigError(f"--host {host}: valid is an IP address, such as 127.0.0.1") from None
@@ -38,7 +41,9 @@ def exposure_warning(host: str, allow_remote: bool) -> str | None:
 def serve(options: FleetOptions, host: str, port: int, allow_remote: bool) -> int:
     config, warning = options.config, exposure_warning(host, allow_remote)
     if config.controller.mode != "single" or not config.controller.gang_scheduling:
-        raise ConfigError("tenants share one gang scheduler; leave controller.mode and gang_scheduling")
+        raise ConfigError(
+            "tenants share one gang scheduler; leave controller.mode and gang_scheduling"
+        )
     check_ask(Ask("tenants.slices", config.tenants.slices or 1, False, 1), config.fleet.slices)
     terminal.configure_logs(options.out)
     if warning:
@@ -55,6 +60,7 @@ def serve(options: FleetOptions, host: str, port: int, allow_remote: bool) -> in
             f"export JAX_BACKEND_TARGET={fleet.server.target}",
             "export IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS=true",
             sep="\n",
+            file=sys.__stdout__,  # sys.stdout takes Ray's notices
             flush=True,
         )
         while not stopping.wait(1):  # a signal that another thread takes does not end a wait

@@ -92,7 +92,9 @@ def running_fleet(
         recorder.nodes = backend.nodes
         dispatcher = Dispatcher(backend, config.controller.max_batch_nodes, recorder, shared)
         tenants = Tenants(config, dispatcher) if shared else None
-        service = Service(config, options.shapes_only, backend, dispatcher, recorder, cache, tenants)
+        service = Service(
+            config, options.shapes_only, backend, dispatcher, recorder, cache, tenants
+        )
         server = ProxyServer(service, *(serve_at or ("127.0.0.1", 0)))
         stack.enter_context(registered(server.address))
         _log.info("Fleet ready", wall_seconds=round(recorder.wall_seconds, 1))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def sweep(arguments: Sequence[str], seeds: range, out: Path) -> int:
-    """`arguments` are those of `byways`, with the range as the seed. Returns 1 if any seed fails."""
+    """`arguments` are those of `byways`, with the range as the seed. Returns 1 if any fails."""
     failures = 0
     for seed in seeds:
         command, folder = _for_seed(arguments, seed), out / f"seed-{seed}"

@@ -44,14 +44,16 @@ def _row(spec: _Slice, bytes_per_chip: int) -> dict[str, Any]:
         <= (math.inf if all(shape.wraps) and not spec.failed_links else _MAX_CHIPS)
     ):
         raise ConfigError(
-            f"{spec.tpu} has {shape.chips:,} chips; valid are from 2, and to {_MAX_CHIPS:,} with failed links"
+            f"{spec.tpu} has {shape.chips:,} chips; valid are from 2, and to {_MAX_CHIPS:,} with "
+            "failed links"
         )
     whole, failed = Torus(shape.sides, shape.wraps, spec.twisted), set()
     for chip, axis in spec.failed_links:
         node = int(np.ravel_multi_index(shape.chip_coords[chip % shape.chips], shape.sides))
         if not 0 <= chip < shape.chips or whole.neighbours[node, 2 * "xyz".index(axis)] < 0:
             raise ConfigError(
-                f"{spec.tpu} has no link from chip {chip} up axis {axis}; its shape is {shape.topology_text}"
+                f"{spec.tpu} has no link from chip {chip} up axis {axis}; its shape is "
+                f"{shape.topology_text}"
             )
         failed.add((node, "xyz".index(axis)))
     torus = Torus(shape.sides, shape.wraps, spec.twisted, frozenset(failed))

@@ -98,7 +98,8 @@ def make_scenarios(name: str, settings: dict[str, Any]) -> list[Scenario]:
     for fault in faults:
         if fault.kind not in FABRIC_KINDS or not fault.is_timed or fault.slice is not None:
             raise ConfigError(
-                f"fault '{fault.text}': valid here are {', '.join(FABRIC_KINDS)}, with at= and no slice="
+                f"fault '{fault.text}': valid here are {', '.join(FABRIC_KINDS)}, with at= and no "
+                "slice="
             )
         check_fault(fault, fabric)
     transfers, own = _transfers(file, fabric), file.model_dump(include=set(_TRANSPORT_KEYS))
@@ -106,7 +107,8 @@ def make_scenarios(name: str, settings: dict[str, Any]) -> list[Scenario]:
     for transport in transports:
         if transport.name.startswith("ecmp") != (transport.evs_per_flow == 1):
             raise ConfigError(
-                f"evs_per_flow is {transport.evs_per_flow}, but valid for {transport.name} is {'1' if transport.name.startswith('ecmp') else '2 or more'}"
+                f"evs_per_flow is {transport.evs_per_flow}, but valid for {transport.name} is "
+                f"{'1' if transport.name.startswith('ecmp') else '2 or more'}"
             )
         if transport.pfc_resume_bytes > transport.pfc_pause_bytes:
             raise ConfigError("pfc_resume_bytes is above pfc_pause_bytes; lower it")
@@ -150,7 +152,8 @@ def _transfers(file: _File, fabric: Fabric) -> Transfers:
         for host in (flow.src, flow.dst):
             if not 0 <= host < fabric.hosts:
                 raise ConfigError(
-                    f"flow {number} names host {host}, which does not exist; valid are 0 to {fabric.hosts - 1}"
+                    f"flow {number} names host {host}, which does not exist; valid are 0 to "
+                    f"{fabric.hosts - 1}"
                 )
         if flow.src == flow.dst:
             raise ConfigError(f"flow {number} goes from host {flow.src} to itself; name two hosts")
@@ -162,7 +165,8 @@ def _pattern(file: _File, count: int) -> tuple[Ints, Ints]:
     hosts = np.arange(count)
     if (count * (count - 1) if file.pattern == "all_to_all" else count) > _MAX_FLOWS:
         raise ConfigError(
-            f"{file.pattern} on {count:,} hosts is over {_MAX_FLOWS:,} flows; valid for all_to_all are up to {math.isqrt(_MAX_FLOWS)} hosts"
+            f"{file.pattern} on {count:,} hosts is over {_MAX_FLOWS:,} flows; valid for all_to_all "
+            f"are up to {math.isqrt(_MAX_FLOWS)} hosts"
         )
     if file.pattern == "incast":
         return hosts[1:], 0 * hosts[1:]

@@ -34,4 +34,6 @@ def admit_arrays(client: Client, name: str, specs: Iterable[Spec]) -> int:
         by_devices[spec.devices].append(buffer_for(spec, f"from {name}"))
     for devices in by_devices:
         client.check_own(devices)
-    return max((admit(client.service, Demand(name, *item)) for item in by_devices.items()), default=0)
+    return max(
+        (admit(client.service, Demand(name, *item)) for item in by_devices.items()), default=0
+    )

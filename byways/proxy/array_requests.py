@@ -44,7 +44,9 @@ def transfer(
 
 
 def _check_move(source: Spec, target: Spec) -> None:
-    if source.tiling.shape != target.tiling.shape or len(target.tiling.tiles) != len(target.devices):
+    if source.tiling.shape != target.tiling.shape or len(target.tiling.tiles) != len(
+        target.devices
+    ):
         raise ValueError("the target of a copy does not fit its source")
     if target.dtype == STRING and (target.memory_kind != ON_CPU or source.tiling != target.tiling):
         raise UnsupportedError("string arrays can only be copied, as they are, among CPU devices")
@@ -112,7 +114,9 @@ class ArrayRequests:
     def assemble_array_from_single_device_arrays(self, request: Message, response: Message) -> None:
         refs = [self._arrays[handle].ref(0) for handle in request.single_device_array_handles]
         [response.array_handle] = self._client.result_handles([request.result_handle], 1)
-        self._arrays[response.array_handle] = self._arrays.assemble(self._client.read_spec(request), refs)
+        self._arrays[response.array_handle] = self._arrays.assemble(
+            self._client.read_spec(request), refs
+        )
         self._consume(request, request.single_device_array_handles)
 
     def disassemble_into_single_device_arrays(self, request: Message, response: Message) -> None:
@@ -165,7 +169,9 @@ class ArrayRequests:
         self._move(request, response, specs, reshard=False)
 
     def reshard_arrays(self, request: Message, response: Message) -> None:
-        self._move(request, response, list(map(self._client.read_spec, request.array_specs)), reshard=True)
+        self._move(
+            request, response, list(map(self._client.read_spec, request.array_specs)), reshard=True
+        )
 
     def check_value_ready(self, request: Message, response: Message) -> Pending:
         return self._client.wait([self._arrays[handle] for handle in request.value_handles])

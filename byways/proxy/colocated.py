@@ -43,7 +43,9 @@ def load_function(client: Client, data: bytes) -> Colocated:
         )
     specs = tuple(map(client.read_spec, proto.output_specs))
     if any(spec.devices != devices for spec in specs):
-        raise UnsupportedError(f"{proto.name} must leave its results on the devices that it runs on")
+        raise UnsupportedError(
+            f"{proto.name} must leave its results on the devices that it runs on"
+        )
     sizes = tuple(spec.shard_bytes for spec in specs)
     load = graph.Load(client.dispatcher.new_id(), proto.name, devices, _FREE, True, sizes, True)
     source = PythonSource(proto.serialized_program_text, devices, config.host_map)
@@ -57,7 +59,9 @@ def load_function(client: Client, data: bytes) -> Colocated:
 def call(client: Client, function: Colocated, arguments: list[Array], handles: list[int]) -> None:
     """It may have effects, so it waits until the timeline says that its arguments were made."""
     if [a.spec.devices for a in arguments] != [function.load.devices] * function.arguments:
-        raise RequestError("INVALID_ARGUMENT", f"these are not the arguments of {function.load.name}")
+        raise RequestError(
+            "INVALID_ARGUMENT", f"these are not the arguments of {function.load.name}"
+        )
     try:
         client.wait(arguments).result()
     except RequestError as error:

@@ -71,8 +71,8 @@ def compile_program(
     load = graph.Load(number, name, devices, analysis.price.gang, per_shard, sizes)
     compiled = _compile_for_cpu(service, load, analysis, code, options)
     chosen = None if per_shard or not compiled else compiled[0]
-    arguments = _shardings(analysis.arguments, len(devices), chosen and chosen.arguments)
-    results = _shardings(analysis.results, len(devices), chosen and chosen.results)
+    arguments = _shardings(analysis.arguments, len(devices), chosen.arguments if chosen else None)
+    results = _shardings(analysis.results, len(devices), chosen.results if chosen else None)
     specs = tuple(
         Spec(
             port.tensor.dtype,
@@ -138,7 +138,10 @@ def _compile_for_cpu(
     """Empty if its runs will only be timed."""
     if analysis.is_skipped:
         return []
-    devices, cpu_options = 1 if load.per_shard else len(load.devices), _cpu_options(options, load.per_shard)
+    devices, cpu_options = (
+        1 if load.per_shard else len(load.devices),
+        _cpu_options(options, load.per_shard),
+    )
     try:
         if devices > MAX_VIRTUAL_DEVICES:
             raise UnsupportedError(

@@ -59,7 +59,9 @@ class Client:
         self._handles = itertools.count(2**62)  # the client counts up from 1 in the same space
 
     def check_own(self, devices: Devices) -> None:
-        if not devices or not set(_slices_of(self.service.config.hardware, devices)) <= {*self.slices}:
+        if not devices or not set(_slices_of(self.service.config.hardware, devices)) <= {
+            *self.slices
+        }:
             raise RequestError("PERMISSION_DENIED", "Byways: those are not this client's devices.")
 
     def locate(self, ids: Devices, memory_kind: str) -> tuple[Devices, str]:

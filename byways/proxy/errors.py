@@ -37,5 +37,7 @@ def as_request_error(error: BaseException) -> RequestError:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, ValueError | LookupError | DecodeError):
         hint = "If stock JAX sent it, please report this bug"
-        return RequestError("INVALID_ARGUMENT", f"Byways cannot read this request. {hint}:\n{trace}")
+        return RequestError(
+            "INVALID_ARGUMENT", f"Byways cannot read this request. {hint}:\n{trace}"
+        )
     return RequestError("UNKNOWN", f"Byways hit a bug; please report it:\n{trace}")

@@ -50,9 +50,14 @@ class ProgramRequests:
             response.name, devices = "plugin", program.argument_devices
         elif kind == "CustomCallProgram":
             program = colocated.load_function(client, code)
-            response.name, devices = program.load.name, client.ids_of(program.load.devices, ON_CPU)[0]
+            response.name, devices = (
+                program.load.name,
+                client.ids_of(program.load.devices, ON_CPU)[0],
+            )
         elif kind == "XlaProgram":
-            options = parse("ifrt.XlaCompileOptionsProto", request.compile_options.data).compile_options
+            options = parse(
+                "ifrt.XlaCompileOptionsProto", request.compile_options.data
+            ).compile_options
             devices = assigned_devices(options) or self._own_devices()[:1]
             if client.locate(devices, "device")[1] == ON_CPU:
                 raise UnsupportedError(_JIT_ON_CPU)
@@ -110,6 +115,7 @@ class ProgramRequests:
         arguments = [client.arrays[handle] for handle in request.args_handles]
         kept = set(request.execute_options.non_donatable_input_indices)
         specs: Sequence[Spec]
+        donated: set[int]
         status: Pending = None
         if isinstance(program, Persistence):
             specs, donated = program.specs, set()
@@ -198,7 +204,9 @@ class ProgramRequests:
         self, program: Executable, arguments: list[Array], handles: list[int], donating: bool
     ) -> None:
         client, memory, devices = self._client, program.analysis.price.memory, program.load.devices
-        if [len(a.spec.devices) for a in arguments] != [len(devices)] * len(program.analysis.arguments):
+        if [len(a.spec.devices) for a in arguments] != [len(devices)] * len(
+            program.analysis.arguments
+        ):
             raise ValueError(f"these are not the arguments of {program.load.name}")
         scratch = memory.alias_bytes * donating, memory.temporary_bytes, memory.largest_temporaries
         demand = Demand(program.load.name, devices, program.result_buffers, *scratch)

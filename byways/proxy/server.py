@@ -41,7 +41,9 @@ class ProxyServer:
         self._sessions: dict[int, Session] = {}
         self._left = threading.Condition()
         handlers = [self._handlers(), self._status_handler()]
-        self._server = grpc.server(ThreadPoolExecutor(2 * _MAX_SESSIONS), handlers, options=_OPTIONS)
+        self._server = grpc.server(
+            ThreadPoolExecutor(2 * _MAX_SESSIONS), handlers, options=_OPTIONS
+        )
         try:
             self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
         except RuntimeError:
@@ -92,7 +94,9 @@ class ProxyServer:
             reason = f"Byways: {_MAX_SESSIONS} clients are connected, which is the most; try later"
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         session_id = 1 + secrets.randbits(62)  # so that nobody guesses their way to its buffers
-        session = self._sessions[session_id] = Session(self._service, session_id, next(self._numbers))
+        session = self._sessions[session_id] = Session(
+            self._service, session_id, next(self._numbers)
+        )
         context.add_callback(session.client.buffers.close)
 
         def read() -> None:
@@ -117,13 +121,18 @@ class ProxyServer:
                 data += chunk.data
                 if self._service.tenants and max(len(data), metadata.buffer_size) > most_bytes:
                     reason = (
-                        f"Byways: a shard of {max(len(data), metadata.buffer_size):,} bytes is over "
+                        f"Byways: a shard of {max(len(data), metadata.buffer_size):,} bytes is "
+                        "over "
                         f"tenants.max_upload_bytes, {most_bytes:,}; shard it further, or raise that"
                     )
-                    buffers.store_upload(metadata.handle, RequestError("RESOURCE_EXHAUSTED", reason))
+                    buffers.store_upload(
+                        metadata.handle, RequestError("RESOURCE_EXHAUSTED", reason)
+                    )
                     context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         except grpc.RpcError:
-            buffers.store_upload(metadata.handle, RequestError("CANCELLED", "The upload broke off."))
+            buffers.store_upload(
+                metadata.handle, RequestError("CANCELLED", "The upload broke off.")
+            )
             raise
         buffers.store_upload(metadata.handle, data)
         return _type("GrpcHostBufferStoreResponse")()

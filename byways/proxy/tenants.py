@@ -32,7 +32,7 @@ class Tenants:
         self._waiting: dict[int, Future[tuple[int, ...]]] = {}
 
     def admit(self, tenant: int, wish_json: bytes) -> Future[tuple[int, ...]]:
-        """The future gives the tenant's slices. A stock client has no wish, and gets the default."""
+        """The future gives the tenant's slices. A stock client's wish is empty."""
         granted: Future[tuple[int, ...]] = Future()
         with self._lock:
             try:

@@ -74,7 +74,9 @@ def read_op_sharding(message: Message) -> bytes | None:
     return data
 
 
-def write_spec(message: Message, spec: Spec, place: tuple[Devices, str], op_sharding: bytes) -> None:
+def write_spec(
+    message: Message, spec: Spec, place: tuple[Devices, str], op_sharding: bytes
+) -> None:
     """`place` is the devices and the memory kind as the client knows them."""
     message.dtype.kind = _dtype_kinds()[spec.dtype]
     message.shape.SetInParent()

@@ -66,7 +66,11 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
         if abs(row.step_seconds - first.step_seconds) <= noise:
             outcome = f"and {first.case} tie on step time"
         else:
-            how = f"{ratio:.2f} times as fast as" if ratio > 1 else f"{1 / ratio:.2f} times as slowly as"
+            how = (
+                f"{ratio:.2f} times as fast as"
+                if ratio > 1
+                else f"{1 / ratio:.2f} times as slowly as"
+            )
             outcome = f"steps {how} {first.case}"
         whole = row.simulated_seconds / (first.simulated_seconds or 1e-9)
         sentences.append(f"{row.case} {outcome}; its whole run takes {whole:.2f} times as long.")
@@ -98,7 +102,7 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
         "Step time, s": [[row.step_seconds for row in rows]],
         "Share waiting on links": [[row.waiting_fraction for row in rows]],
         "Idle share of each slice": [
-            [(row.idle_fractions[i:] or [None])[0] for row in rows] for i in range(slices)
+            [dict(enumerate(row.idle_fractions)).get(i) for row in rows] for i in range(slices)
         ],
         "Recovery, s": [[row.recovery_seconds for row in rows]],
         "Goodput": [[row.goodput for row in rows]],
@@ -109,7 +113,9 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
     for index, series in enumerate(panels.values()):
         for number, values in enumerate(series):
             name, place = f"slice {number}" * (len(series) > 1), divmod(index, 3)
-            figure.add_bar(x=values, y=cases, orientation="h", name=name, row=place[0] + 1, col=place[1] + 1)
+            figure.add_bar(
+                x=values, y=cases, orientation="h", name=name, row=place[0] + 1, col=place[1] + 1
+            )
     figure.update_layout(showlegend=False, template="plotly_white", title="Simulated results")
     figure.update_yaxes(type="category", autorange="reversed")
     figure.write_html(path)

@@ -54,7 +54,9 @@ class Compiles:
 
     def add(self, name: str, signature: Signature, price: Price, lookups: Sequence[Lookup]) -> None:
         """`lookups` are those of its price and of each host's executable."""
-        lookup: Lookup = "damaged" if "damaged" in lookups else "miss" if "miss" in lookups else "hit"
+        lookup: Lookup = (
+            "damaged" if "damaged" in lookups else "miss" if "miss" in lookups else "hit"
+        )
         with self._lock:
             last = self._last.pop((signature.tenant, name), None)
             self._last[signature.tenant, name] = signature

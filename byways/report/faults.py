@@ -28,7 +28,9 @@ class FaultLog:
         self._real_failures.append(reason)
 
     def in_force(self, clock_ns: int) -> list[dict[str, Any]]:
-        return [row for row in self._struck if not row["ends"] or row["end_seconds"] > clock_ns / 1e9]
+        return [
+            row for row in self._struck if not row["ends"] or row["end_seconds"] > clock_ns / 1e9
+        ]
 
     def summary(self) -> dict[str, Any]:
         fired = {row["fault"] for row in self._struck}

@@ -66,7 +66,7 @@ class Goodput:
         """None if the script marks no steps."""
         if not self._stretches["TRAINING_PREP"] or not clock_ns:
             return None
-        stretches = self._stretches | {
+        stretches: dict[str, Any] = self._stretches | {
             "GOODPUT": [(start, end) for _, start, end in self._steps],
             "ELASTIC_SLICE_DOWN": [outage for own in self._outages for outage in own],
             "OTHER": [(0, clock_ns)],

@@ -44,14 +44,17 @@ def _read(folder: Path) -> tuple[dict[str, Any], pa.Table]:
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         if (version := summary["schema"]) != SCHEMA:
-            raise ConfigError(f"{folder} has format {version}, and this Byways reads {SCHEMA}; upgrade it")
+            raise ConfigError(
+                f"{folder} has format {version}, and this Byways reads {SCHEMA}; upgrade it"
+            )
         file = pq.ParquetFile(folder / "events.parquet")
         return summary, file.read(event_table.COLUMNS)
     except ConfigError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConfigError(
-            f"{folder} holds no whole run ({error}); valid is the --out folder of one that has ended"
+            f"{folder} holds no whole run ({error}); valid is the --out folder of one that has "
+            "ended"
         ) from None
 
 
@@ -68,4 +71,9 @@ def _plotly_source() -> str:
     """Read as a file, since importing plotly takes longer than all the rest."""
     spec = importlib.util.find_spec("plotly")
     assert spec is not None
-    return Path(spec.origin or "").with_name("package_data").joinpath("plotly.min.js").read_text("utf-8")
+    return (
+        Path(spec.origin or "")
+        .with_name("package_data")
+        .joinpath("plotly.min.js")
+        .read_text("utf-8")
+    )

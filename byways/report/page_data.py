@@ -30,7 +30,9 @@ def page_data(summary: Mapping[str, Any], events: pa.Table) -> dict[str, Any]:
     for index in range(len(summary["slices"])):
         rows = columns.rows_on(index)
         for title, kinds in _SLICE_LANES.items():
-            lanes.append(columns.lane(f"slice {index} {title}", rows[columns.is_kind(*kinds)[rows]]))
+            lanes.append(
+                columns.lane(f"slice {index} {title}", rows[columns.is_kind(*kinds)[rows]])
+            )
         hbm.append(columns.hbm_gib(rows, edges))
     return {
         "seconds": edges[-1],
@@ -48,12 +50,17 @@ def page_data(summary: Mapping[str, Any], events: pa.Table) -> dict[str, Any]:
 class _Columns:
     def __init__(self, events: pa.Table) -> None:
         self._events = events
-        kinds, names = (events[key].combine_chunks().dictionary_encode() for key in ("kind", "name"))
+        kinds, names = (
+            events[key].combine_chunks().dictionary_encode() for key in ("kind", "name")
+        )
         self._kinds, self._kind = kinds.dictionary.to_pylist(), kinds.indices.to_numpy()
         self.names, self._name = names.dictionary.to_pylist(), names.indices.to_numpy()
         self._start, self._end = (events[key].to_numpy() / 1e9 for key in ("start_ns", "end_ns"))
         slices = events["slices"].combine_chunks()
-        self._slice, self._slice_counts = slices.flatten().to_numpy(), np.diff(slices.offsets.to_numpy())
+        self._slice, self._slice_counts = (
+            slices.flatten().to_numpy(),
+            np.diff(slices.offsets.to_numpy()),
+        )
         self._row_of_slice = np.repeat(np.arange(len(events)), self._slice_counts)
 
     def is_kind(self, *kinds: str) -> _Array:
@@ -89,7 +96,9 @@ class _Columns:
         order = np.argsort(times)
         rates = np.cumsum(np.concatenate([rate, -rate])[order])
         total = np.concatenate([[0], np.cumsum(rates[:-1] * np.diff(times[order]))])
-        shares: list[float] = (np.diff(np.interp(edges, times[order], total)) / np.diff(edges)).tolist()
+        shares: list[float] = (
+            np.diff(np.interp(edges, times[order], total)) / np.diff(edges)
+        ).tolist()
         return shares
 
 
@@ -99,5 +108,7 @@ def _thinned(name: str, values: list[float | None]) -> dict[str, Any]:
     if (stride := 2 * len(values) // _MOST_POINTS) > 2:
         numbers = np.nan_to_num(np.array(values, float), nan=np.inf)
         parts = ((start, numbers[start : start + stride]) for start in kept[::stride])
-        kept = sorted({start + int(i) for start, part in parts for i in (part.argmin(), part.argmax())})
+        kept = sorted(
+            {start + int(i) for start, part in parts for i in (part.argmin(), part.argmax())}
+        )
     return {"name": name, "x": kept, "y": [values[i] for i in kept]}

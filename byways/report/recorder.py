@@ -78,7 +78,10 @@ class Recorder:
             files, self._files = self._files, []
             totals = self._totals.summary(self.clock_ns)
             for part, peak_bytes in zip(totals["slices"], self.ledger.peaks_bytes(), strict=True):
-                part |= {"hbm_peak_bytes": peak_bytes, "nodes": sorted({*self.nodes[part["index"]]})}
+                part |= {
+                    "hbm_peak_bytes": peak_bytes,
+                    "nodes": sorted({*self.nodes[part["index"]]}),
+                }
             summary = {
                 "schema": SCHEMA,
                 "fleet": self._config.hardware.describe(),

@@ -18,7 +18,9 @@ def print_status(address: str, status: Mapping[str, Any]) -> None:
         last = first + len(list(alike)) - 1
         used = f"{size_text(device['hbm_bytes'])} of {size_text(status['hbm_capacity_bytes'])}"
         numbers = str(first) if first == last else f"{first}-{last}"
-        rows.append([numbers, str(device["slice"]), str(device["pending"]), device["running"] or "", used])
+        rows.append(
+            [numbers, str(device["slice"]), str(device["pending"]), device["running"] or "", used]
+        )
         first = last + 1
     print_table(["devices", "slice", "pending programs", "running", "HBM of each"], rows)
     links = [f for f in status["faults"] if f["effect"] in (*FABRIC_KINDS, "ici-link-down")]

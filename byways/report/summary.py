@@ -81,7 +81,7 @@ class Totals:
         }
 
     def _step_seconds(self, seconds: float) -> float | None:
-        """The mean of the spans named step, or else the time for each run of the costliest program."""
+        """The mean of the step spans, or else the time for each run of the costliest program."""
         if steps := self._totals["span"].get("step"):
             return steps.duration_ns / steps.runs / 1e9
         return next((seconds / row["runs"] for row in self._rows("compute")), None)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class Fabric:
 
     @property
     def optics(self) -> int:
-        """Transceivers at the NIC's whole rate, two to a cable. Each carries a link of every plane."""
+        """Transceivers at the NIC's whole rate, two to a cable. Each carries every plane."""
         return self.links_per_plane
 
     @property
@@ -70,7 +71,8 @@ class Fabric:
         return self.host_uplink(plane, self.hosts + leaf * self.spines + spine)
 
     def spine_uplink(self, plane: Ints | int, pod: Ints, spine: Ints, core: Ints | int) -> Ints:
-        return self.leaf_uplink(plane, self.leaves, (pod * self.spines + spine) * self.cores + core)
+        number: Any = (pod * self.spines + spine) * self.cores + core
+        return self.leaf_uplink(plane, self.leaves, number)
 
     def link_hops(self, sources: Ints, targets: Ints) -> Ints:
         leaves = sources // self.hosts_per_leaf, targets // self.hosts_per_leaf
@@ -98,7 +100,7 @@ class Fabric:
 
 
 def clos(radix: int, tiers: int, oversubscription: float, hosts: int | None) -> tuple[int, ...]:
-    """(hosts, hosts_per_leaf, spines, pods, cores) for switches of `radix` ports. None: the most."""
+    """(hosts, hosts_per_leaf, spines, pods, cores) for a switch `radix`. None: the most."""
     spines = radix / (1 + oversubscription)
     if abs(spines - round(spines)) > 1e-6 or not 1 <= round(spines) < radix:
         nearest = min(max(round(spines), 1), radix - 1)

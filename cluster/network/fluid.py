@@ -96,7 +96,8 @@ def simulate(setup: Setup, transfers: Transfers) -> Results:
     )
     ends += ~failed * (transport.round_trip_seconds(fabric, hops) - first_seconds / fabric.planes)
     packets = int(np.ceil(size_bytes / transport.payload_bytes).sum())
-    return Results(ends, np.flatnonzero(failed), *np.array(samples).T, {"data_packets": packets})
+    times, delivered = np.array(samples).T
+    return Results(ends, np.flatnonzero(failed), times, delivered, {"data_packets": packets})
 
 
 def _rates(

@@ -1,6 +1,7 @@
 """The flow level's routes: for how long flows would hold each link, given the links' state."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,7 @@ def route(
 def _pooled(
     setup: Setup, state: LinkState, sources: Ints, targets: Ints
 ) -> tuple[Ints, Floats, NDArray[np.bool_]]:
-    """Spraying fills a switch's uplinks as one pool, named by the first. Planes get equal shares."""
+    """Spraying fills a switch's uplinks as one pool, named by the first. Planes share equally."""
     fabric, rate = setup.fabric, state.speed * (1 - state.loss) * ~state.withdrawn
     planes, spines = np.arange(fabric.planes), np.arange(fabric.spines)
     uplinks = fabric.leaf_uplink(planes[:, None, None], np.arange(fabric.leaves)[:, None], spines)
@@ -53,11 +54,11 @@ def _pooled(
         pools[first] = pools[first ^ 1] = SPRAY_FILL * fabric.cores * used.sum(axis=1)
     links = fabric.path_links(sources[:, None], targets[:, None], planes, np.array(0))
     capacity = np.where(links >= 0, pools[links], np.inf)
-    usable = (capacity > 0).all(axis=2)
+    usable: Any = (capacity > 0).all(axis=2)
     if not alive.all():  # two leaves may each have links, but to different spines
         joined = alive.astype(np.float32) @ alive.astype(np.float32).swapaxes(1, 2) > 0
-        ends = (hosts // fabric.hosts_per_leaf for hosts in (sources, targets))
-        usable &= joined[:, *ends].T | (links[..., 1] < 0)
+        near, far = (hosts // fabric.hosts_per_leaf for hosts in (sources, targets))
+        usable &= joined[:, near, far].T | (links[..., 1] < 0)
     share = usable / np.maximum(usable.sum(axis=1, keepdims=True), 1)
     shares = share[..., None] / np.maximum(capacity, 1e-12)
     return links.reshape(len(links), -1), shares.reshape(len(links), -1), ~usable.any(axis=1)
@@ -69,27 +70,20 @@ def _hashed(
     """Each entropy value keeps to its path, or to the next one that routing has not withdrawn."""
     fabric, transport = setup.fabric, setup.transport
     planes, paths = entropy_paths(fabric, transport, flow_keys(sources, targets), setup.seed)
-    ends = np.broadcast_arrays(sources[:, None], targets[:, None], planes)
-    links = fabric.path_links(*ends, paths)
+    near, far, planes = np.broadcast_arrays(sources[:, None], targets[:, None], planes)
+    links = fabric.path_links(near, far, planes, paths)
     for offset in range(1, fabric.paths_per_plane if state.withdrawn.any() else 0):
         if not (gone := (state.withdrawn[links] & (links >= 0))[..., 1:5].any(axis=2)).any():
             break
         others = (paths[gone] + offset) % fabric.paths_per_plane
-        links[gone] = fabric.path_links(*(part[gone] for part in ends), others)
+        links[gone] = fabric.path_links(near[gone], far[gone], planes[gone], others)
     used = links >= 0
     arrives = np.where(used, 1 - state.loss[links], 1).prod(axis=2)
     copies = 1 / np.maximum(arrives.sum(axis=1, keepdims=True), 1e-12) * (arrives > 0)
     if transport.is_roce:  # a loss wastes all that is sent in the round trip that reports it
         round_trip_seconds = transport.round_trip_seconds(fabric, used.sum(axis=2))
-        copies *= (
-            1
-            + (1 - arrives)
-            * round_trip_seconds
-            * fabric.link_gbps
-            * 1e9
-            / 8
-            / transport.packet_bytes
-        )
+        packets_per_second = fabric.link_gbps * 1e9 / 8 / transport.packet_bytes
+        copies *= 1 + (1 - arrives) * round_trip_seconds * packets_per_second
     shares = used * copies[..., None] / state.speed[links]
     shares[..., 1:5] /= SPRAY_FILL if transport.evs_per_flow > 1 else 1
     return links.reshape(len(links), -1), shares.reshape(len(links), -1), ~arrives.any(axis=1)

@@ -106,7 +106,7 @@ class SharedNetwork:
         return Completion(time_ns, flows, tuple(flow for flow in flows if ends[flow][1]))
 
     def _step(self, state: _State, limit_ns: float) -> _State:
-        """Runs until a flow has sent its last byte, retries or fails, a link changes, or the limit."""
+        """Runs until a flow is all sent, retries or fails, a link changes, or the limit."""
         now_ns, epoch = state.time_ns, bisect.bisect_right(self._changes_ns, state.time_ns)
         sending, ends, moving = dict(state.sending), dict(state.ends), {}
         until_ns = min([limit_ns, *self._changes_ns[epoch : epoch + 1]])

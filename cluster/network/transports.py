@@ -1,4 +1,4 @@
-"""The transports, as the settings in which they differ. `docs/network.md` marks each one's origin."""
+"""The transports, as the settings in which they differ. `docs/network.md` gives origins."""
 
 import itertools
 from dataclasses import dataclass, replace

@@ -48,4 +48,4 @@ def flow_keys(sources: Ints, targets: Ints) -> Ints:
     order = np.argsort(pairs, kind="stable")
     repeats = np.empty_like(pairs)
     repeats[order] = np.arange(len(pairs)) - np.searchsorted(pairs[order], pairs[order])
-    return pairs << 8 ^ repeats
+    return np.asarray(pairs << 8 ^ repeats)

@@ -24,8 +24,9 @@ def bottleneck(price: Price) -> str:
         "the weights that they read.": price.starved_seconds,
         f"Work other than matmuls, bound by HBM or the vector unit, takes "
         f"{share(rest := price.memory_seconds - price.starved_seconds)}.": rest,
-        f"Waiting for ICI takes {share(price.ici_seconds)}{costliest('all_', 'scatter', 'permute', 'halo')}: "
-        "each device's batch is too small to hide it, or tensor parallelism is too wide.": price.ici_seconds,
+        f"Waiting for ICI takes {share(price.ici_seconds)}"
+        f"{costliest('all_', 'scatter', 'permute', 'halo')}: each device's batch is too small to "
+        "hide it, or tensor parallelism is too wide.": price.ici_seconds,
         f"Waiting for DCN takes {share(price.dcn_seconds)}{costliest('DCN')}: "
         + (
             "keep tensor parallelism and FSDP within a slice, and data parallelism across slices."
@@ -38,7 +39,8 @@ def bottleneck(price: Price) -> str:
     sentence, seconds = max(losses.items(), key=lambda loss: loss[1])
     if seconds >= _NOTABLE_SHARE * price.seconds or not price.flops:
         return sentence
-    return f"The MXU is the limit: useful matmuls take {share(price.mxu_seconds - price.padding_seconds)}."
+    useful_seconds = price.mxu_seconds - price.padding_seconds
+    return f"The MXU is the limit: useful matmuls take {share(useful_seconds)}."
 
 
 def explanation(price: Price) -> dict[str, Any]:

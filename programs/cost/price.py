@@ -69,30 +69,28 @@ def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
     total["host"] += LAUNCH_SECONDS
     # In a run, DCN bytes are flows: those that compute hides, and then those that it waits for.
     exposed = min(max(total["dcn"] / total["dcn_wire"], 0), 1) if total["dcn_wire"] else 0
-    flows = [
+    hidden, waited_for = (
         _ring(collectives.devices, links, total["dcn_bytes"] * s) for s in (1 - exposed, exposed)
-    ]
+    )
     compute_seconds = total["mxu"] + total["memory"] + total["host"]
-    ops = [OpTime(*key, seconds) for key, seconds in total.items() if isinstance(key, tuple)]
+    ops = [OpTime(k[0], k[1], seconds) for k, seconds in total.items() if isinstance(k, tuple)]
+    waits = total["ici"], total["ici_busy"], total["dcn_stall"]
     return Price(
-        *(total[part] for part in ("mxu", "memory", "ici")),
-        exposed * total["dcn_wire"] + total["dcn_stall"],
-        *(
-            total[part]
-            for part in ("host", "padding", "starved", "dcn_stall", "flops", "hbm_bytes")
-        ),
-        GangPrice(
-            compute_seconds,
-            total["ici"],
-            total["ici_busy"],
-            total["dcn_stall"],
-            *flows,
-            total["flops"],
-        ),
-        fused.memory,
-        tuple(sorted(ops, key=lambda op: -op.seconds)),
-        (*fused.program.caveats, *pricer.unpriced),
-        tuple(pricer.assumed),
+        mxu_seconds=total["mxu"],
+        memory_seconds=total["memory"],
+        ici_seconds=total["ici"],
+        dcn_seconds=exposed * total["dcn_wire"] + total["dcn_stall"],
+        host_seconds=total["host"],
+        padding_seconds=total["padding"],
+        starved_seconds=total["starved"],
+        dcn_stall_seconds=total["dcn_stall"],
+        flops=total["flops"],
+        hbm_bytes=total["hbm_bytes"],
+        gang=GangPrice(compute_seconds, *waits, hidden, waited_for, total["flops"]),
+        memory=fused.memory,
+        ops=tuple(sorted(ops, key=lambda op: -op.seconds)),
+        unpriced=(*fused.program.caveats, *pricer.unpriced),
+        assumed=tuple(pricer.assumed),
     )
 
 

@@ -74,7 +74,9 @@ def extend(model: Model, weights: Weights, draft: Draft, count: int) -> Draft:
     done = draft.position - (draft.tokens.shape[1] - draft.likelihoods.shape[1])
     tokens = lax.dynamic_update_slice(draft.tokens, drawn[0].T, (0, draft.position))
     likelihoods = lax.dynamic_update_slice(draft.likelihoods, drawn[1].T, (0, done))
-    return _placed(model, Draft(draft.key, draft.position + count, *carry, tokens, likelihoods))
+    return _placed(
+        model, Draft(draft.key, draft.position + count, carry[0], carry[1], tokens, likelihoods)
+    )
 
 
 def _placed(model: Model, draft: Draft) -> Draft:

@@ -24,7 +24,9 @@ def mlp(model: Model, x: Array, project: Project, weights: Weights) -> Array:
     shares = jax.nn.softmax(scores.astype(jnp.float32)).astype(x.dtype)
     if model.arch.capacity_factor is not None:
         return _dropping(model, x, chosen, shares, project)
-    experts = {n: weights[n].astype(x.dtype) for n in ("gate", "up", "down") if n in weights}
+    experts: Weights = {
+        n: weights[n].astype(x.dtype) for n in ("gate", "up", "down") if n in weights
+    }
     tokens = model.spec(BATCH, "context")
     result: Array = jax.shard_map(
         partial(_sorted, model),

@@ -51,17 +51,26 @@ class Chunk:
     def __init__(self, model: Model, is_first: bool, is_last: bool, optimizer: Any) -> None:
         self.model, self.is_first, self.is_last = model, is_first, is_last
         self._optimizer = optimizer
-        self._names = ["layers", *["embedding"] * is_first, *["final_norm", "unembedding"] * is_last]
+        self._names = [
+            "layers",
+            *["embedding"] * is_first,
+            *["final_norm", "unembedding"] * is_last,
+        ]
         shapes = {name: model.weight_shapes()[name] for name in self._names}
         weights, moments = jax.tree.map(
             lambda x: x.sharding, training.state_shapes(model, optimizer, shapes)
         )
-        state = ChunkState(weights, moments, (weights, model.sharding()))
+        whole: Any = model.sharding()
+        state = ChunkState(weights, moments, (weights, whole))
         self.init = jax.jit(self.init_chunk, out_shardings=state)
         self.forward = jax.jit(self.forward_pass)
         between = model.sharding(BATCH)
-        self.backward = jax.jit(self.backward_pass, out_shardings=(state.sums, between), donate_argnums=0)
-        self.update = jax.jit(self.update_chunk, out_shardings=(state, model.sharding()), donate_argnums=0)
+        self.backward = jax.jit(
+            self.backward_pass, out_shardings=(state.sums, between), donate_argnums=0
+        )
+        self.update = jax.jit(
+            self.update_chunk, out_shardings=(state, model.sharding()), donate_argnums=0
+        )
 
     def init_chunk(self, key: Array) -> ChunkState:
         whole = self.model.init(key)
@@ -114,7 +123,10 @@ def make_chunks(
     if arch.tied_embeddings:
         raise ConfigError("tied embeddings cannot be pipelined; valid is a model without them")
     if count > arch.layers:
-        raise ConfigError(f"{count} chunks need as many layers, and there are {arch.layers}; valid is --layers {count}")
+        raise ConfigError(
+            f"{count} chunks need as many layers, and there are {arch.layers}; valid is --layers "
+            f"{count}"
+        )
     each, extra = divmod(arch.layers, count)
     longer = sorted(range(count), key=lambda i: abs(2 * i + 1 - count))[:extra]
     return [
@@ -146,14 +158,20 @@ def accumulate(
             if chunk.is_first:
                 send(tokens[microbatch, :, :-1].copy(), *task)
             y, saved = chunk.forward(weights, x := arriving.pop(task))
-            kept[index, microbatch] = x if chunk.is_first else None, saved, y if chunk.is_last else None
+            kept[index, microbatch] = (
+                x if chunk.is_first else None,
+                saved,
+                y if chunk.is_last else None,
+            )
             if chunk.is_last:
                 send(tokens[microbatch, :, 1:].copy(), "backward", index, microbatch)
             else:
                 send(y, "forward", index + 1, microbatch)
             del x, y, saved
         else:
-            sums[index], dx = chunk.backward(sums[index], weights, kept.pop(task[1:]), arriving.pop(task))
+            sums[index], dx = chunk.backward(
+                sums[index], weights, kept.pop(task[1:]), arriving.pop(task)
+            )
             if not chunk.is_first:
                 send(dx, "backward", index - 1, microbatch)
     return [state._replace(sums=own) for state, own in zip(states, sums, strict=True)]

@@ -13,13 +13,15 @@ from byways.programs.models.model import Model, Weights
 
 
 class Sampler:
-    def __init__(self, model: Model, trainer: Model, longest: int, chunk: int, sync_chunks: int) -> None:
+    def __init__(
+        self, model: Model, trainer: Model, longest: int, chunk: int, sync_chunks: int
+    ) -> None:
         """`chunk` tokens are drawn by each program. The weights travel in `sync_chunks` parts."""
         self._model, self._chunk = model, chunk
         self._begin = jax.jit(partial(decoding.begin, model, longest=longest))
         self._extend = jax.jit(partial(decoding.extend, model, count=chunk), donate_argnums=1)
         # JAX moves an array between slices directly only if it is cut alike on both.
-        layout = np.reshape(trainer.mesh.devices, model.mesh.axis_sizes)  # type: ignore[arg-type]
+        layout = np.reshape(trainer.mesh.devices, model.mesh.axis_sizes)
         staged = replace(model, mesh=Mesh(layout, model.mesh.axis_names))
         shapes = jax.tree.leaves(staged.weight_shapes())
         by_size = sorted(range(len(shapes)), key=lambda i: -shapes[i].size)
@@ -52,12 +54,16 @@ class Sampler:
         self._weights, self.version = None, version
         leaves, tree = jax.tree.flatten(weights)
         for part, stage in zip(self._parts, self._stagers, strict=True):
-            sent = jax.device_put(stage([leaves[i] for i in part]), [self._shardings[i] for i in part])
+            sent = jax.device_put(
+                stage([leaves[i] for i in part]), [self._shardings[i] for i in part]
+            )
             for i, leaf in zip(part, sent, strict=True):
                 leaves[i] = leaf
-        self._weights = tree.unflatten(leaves)
+        self._weights = jax.tree.unflatten(tree, leaves)
 
-    def sample(self, seed: tuple[int, int], prompts: np.ndarray, length: int) -> tuple[Array, Array]:
+    def sample(
+        self, seed: tuple[int, int], prompts: np.ndarray, length: int
+    ) -> tuple[Array, Array]:
         """Draws `length` tokens or more. Returns the sequences, and the draws' log-likelihoods."""
         draft = self._begin(self._weights, np.array(seed, np.uint32), prompts)
         for _ in range(-(-length // self._chunk)):

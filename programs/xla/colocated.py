@@ -22,6 +22,8 @@ from byways.programs.shard_store import Shards
 
 _TIMEOUT_WALL_SECONDS = 60
 
+_last_failure: list[Failure] = []
+
 
 @cache
 def _cpu_devices(host_map: HostMap, process: int) -> list[Any]:
@@ -66,17 +68,16 @@ def _use_client_ids(devices: list[Any]) -> None:
     pickling._get_cpu_device_map = lambda: {number: device for device, number in ids.items()}
     shared = pickling._make_reduce_func_with_common_obj
 
-    @shared
     def reduce_mesh(mesh: Any) -> Any:
         numbers = np.vectorize(ids.__getitem__, otypes=[int])(mesh.devices)
         return pickling._unreduce_mesh, (numbers, mesh.axis_names, mesh.axis_types)
 
-    @shared
     def reduce_single(sharding: Any) -> Any:
         [device] = sharding.device_set
         return pickling._unreduce_single_device_sharding, (ids[device], sharding.memory_kind)
 
-    pickling._reduce_mesh, pickling._reduce_single_device_sharding = reduce_mesh, reduce_single
+    pickling._reduce_mesh = shared(reduce_mesh)
+    pickling._reduce_single_device_sharding = shared(reduce_single)
 
 
 class PythonProgram:
@@ -91,7 +92,11 @@ class PythonProgram:
             return self._run(inputs)
         except BaseException as error:  # even `sys.exit` must not end the host
             trace = "".join(traceback.format_exception(error, limit=-4))
-            return Failure("FAILED_PRECONDITION", f"colocated Python failed on a host:\n{trace}")
+            # JAX fetches a first call's results with a second, which fails if the first did.
+            if not (_last_failure and trace.rstrip().endswith("does not exist") and "uid" in trace):
+                reason = f"colocated Python failed on a host:\n{trace}"
+                _last_failure[:] = [Failure("FAILED_PRECONDITION", reason)]
+            return _last_failure[0]
 
     def _run(self, inputs: Sequence[Shards]) -> Sequence[Shards]:
         fleet_devices = _cpu_devices(self._source.host_map, self._process)

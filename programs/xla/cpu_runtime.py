@@ -91,7 +91,10 @@ class CpuProgram:
             self._executable = executable = self._compile(source.code)
             arguments, results = (
                 list(map(shardings.serialize, side or ()))
-                for side in (executable.get_parameter_shardings(), executable.get_output_shardings())
+                for side in (
+                    executable.get_parameter_shardings(),
+                    executable.get_output_shardings(),
+                )
             )
             if source.cache.folder is not None:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):  # not all can be serialized

@@ -41,7 +41,7 @@ _Scope = dict[Any, Tensor]  # by MLIR value
 def read_program(module: Any) -> Program:
     """Partitions `module` in place, and reads it."""
     problem = modules.partition(module)
-    caveats = (f"sharding and collectives, because {problem}",) if problem else ()
+    caveats: tuple[str, ...] = (f"sharding and collectives, because {problem}",) if problem else ()
     if modules.Meshes(module).count > 1:
         caveats += ("communication between arrays that are sharded on different meshes",)
     return _Reader(module).program(caveats)

@@ -1,4 +1,4 @@
-"""These tests run the `byways` command, on a private Ray or on one shared head."""
+"""These tests run the `byways` command, on a private Ray or on one shared cluster."""
 
 import contextlib
 import json
@@ -10,12 +10,30 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import pytest
 
 HERE = Path(__file__).parent
+
+
+@dataclass
+class Cluster:
+    environment: dict
+    dashboard: str
+    toggle_third_node: Callable
+
+    def submit(self, *arguments):
+        """Starts `byways` as a Ray job, with this checkout as its working directory."""
+        environment = os.environ | self.environment
+        del environment["RAY_ADDRESS"]
+        submit = f"ray job submit --address {self.dashboard} --working-dir . -- byways".split()
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        command = [*submit, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=HERE.parents[1], env=environment, **output)
 
 
 def guarded_environment(log):
@@ -39,13 +57,14 @@ def tagged_processes(tag):
 class Run:
     """One `byways` command, in a folder and a process group of its own."""
 
-    def __init__(self, folder, environment, command, arguments):
+    def __init__(self, folder, environment, arguments):
         self.folder, self.out = folder.resolve(), folder / "out"
         with open(folder / "stdout", "w") as stdout, open(folder / "stderr", "w") as stderr:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "byways", command, "--out", "out", *map(str, arguments)],
+                [sys.executable, "-m", "byways", *map(str, arguments)],
                 cwd=folder,
                 env={**guarded_environment(folder / "off-loopback"), **environment},
+                stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,
@@ -69,9 +88,8 @@ class Run:
 
     def finish(self, status=0):
         assert self.process.wait(280) == status, self.stderr
-        assert not (self.folder / "off-loopback").exists(), (
-            self.folder / "off-loopback"
-        ).read_text()
+        log = self.folder / "off-loopback"
+        assert not log.exists(), log.read_text()
         return self
 
 
@@ -79,8 +97,9 @@ class Run:
 def byways(tmp_path_factory):
     runs = []
 
-    def start(command, *arguments, environment=None):
-        runs.append(Run(tmp_path_factory.mktemp("run"), environment or {}, command, arguments))
+    def start(command, *arguments, environment=None, out=True):
+        arguments = (command, *("--out", "out") * out, *arguments)
+        runs.append(Run(tmp_path_factory.mktemp("run"), environment or {}, arguments))
         return runs[-1]
 
     yield start
@@ -100,10 +119,10 @@ def free_port():
 
 
 @pytest.fixture(scope="session")
-def head():
-    """A real `ray start --head` with token authentication. Yields the environment to join it."""
+def cluster():
+    """A real Ray cluster of two nodes, with token authentication."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        home, port, dashboard = Path(folder), free_port(), free_port()
+        home, dashboard = Path(folder), free_port()
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is on
         settings = {
             "HOME": folder,
@@ -114,29 +133,33 @@ def head():
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
         environment = {**guarded_environment(home / "off-loopback"), **settings}
-        options = f"--node-ip-address 127.0.0.1 --port {port} --dashboard-port {dashboard}"
-        options += f" --dashboard-agent-listen-port {free_port()} --num-cpus 2"
-        with open(home / "log", "w") as log:
-            process = subprocess.Popen(
-                f"ray start --head --block --disable-usage-stats {options}".split(),
-                cwd=home,
-                env={**environment, "PYTHONUNBUFFERED": "1"},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        process = subprocess.Popen(
+            [sys.executable, HERE / "scripts/cluster.py", str(dashboard), str(free_port())],
+            cwd=home,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+        def toggle_third_node():
+            print(file=process.stdin, flush=True)
+            assert process.stdout.readline() == "done\n"
+
         try:
-            while "runtime started" not in (home / "log").read_text():
-                assert process.poll() is None, (home / "log").read_text()
-                time.sleep(0.2)
-            yield {
-                **{name: environment[name] for name in (*settings, "PATH")},
-                "RAY_ADDRESS": f"127.0.0.1:{port}",
-                "DASHBOARD": f"http://127.0.0.1:{dashboard}",
-            }
+            joining = {name: environment[name] for name in (*settings, "PATH")}
+            joining["RAY_ADDRESS"] = process.stdout.readline().strip()
+            assert joining["RAY_ADDRESS"].startswith("127.0.0.1:")
+            yield Cluster(joining, f"http://127.0.0.1:{dashboard}", toggle_third_node)
         finally:
-            process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(20)
+                process.communicate(timeout=20)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def head(cluster):
+    """The environment in which a command joins the cluster."""
+    return cluster.environment

@@ -36,9 +36,13 @@ def test_options(options, byways, scripts):
     ("arguments", "pattern"),
     [
         ("run missing.py", "missing.py"),
+        ("run --weight 2 -m json", "--server"),
+        ("compare --vary seed rl", "KEY=A,B"),
+        ("compare --vary controller.mode=one,multi rl", "one.*single"),
+        ("serve --host 0.0.0.0", "--allow-remote"),
         ("run -m missing.module", "missing.module"),
         ("demo rll", "rll.*rl, matmul"),
-        ("demo rl --slices 2", "2.*at least 3"),
+        ("demo matmul --slices 1", "1.*at least 2"),
     ],
 )
 def test_programs(arguments, pattern, byways):

@@ -101,3 +101,13 @@ def test_a_sweep_gives_a_replay_command_and_hopeless_polling_ends(byways, script
     replay = f"seed 1: exit status 1; replay: byways run --seed 1 {script} --seed mine"
     assert run.stdout.splitlines()[:2] == ["seed 0: ok", replay]
     assert "slice 0 will never return" in (run.out / "seed-1/output.txt").read_text()
+
+
+def test_a_lost_ray_node(byways, scripts, cluster):
+    cluster.toggle_third_node()
+    fleet = ("--tpu", "v5e-1", "--slices", 3)
+    run = byways("run", *fleet, scripts / "retrying.py", environment=cluster.environment)
+    run.until_printed("counting")
+    cluster.toggle_third_node()
+    assert run.finish().stdout.endswith("that was no simulated fault 3\n")
+    assert len(run.summary["real_failures"]) == 1

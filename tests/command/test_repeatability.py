@@ -34,17 +34,30 @@ def test_a_private_ray_leaves_nothing_behind(baseline):
     assert baseline.processes == []
 
 
-def test_the_timeline_ignores_load_and_batching(baseline, byways, scripts, head):
-    load = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-    try:
-        one_by_one = ("--set", "controller.max_batch_nodes=1")
-        other = byways("run", *FLEET, *one_by_one, scripts / "train.py", environment=head).finish()
-    finally:
-        load.kill()
-        load.wait()
-    events = [pq.read_table(run.out / "events.parquet").to_pylist() for run in (baseline, other)]
+def test_two_ray_jobs_at_once_on_two_nodes(baseline, scripts, cluster, tmp_path):
+    """One learns. The other repeats the baseline, despite the load and batches of one node."""
+    one_by_one = ("--set", "controller.max_batch_nodes=1", "--out", tmp_path / "again")
+    learner = ("rl", "--tpu", "v5e-1", "--out", tmp_path / "rl", "--", "--off-policy-steps", 2)
+    jobs = [
+        cluster.submit("run", *FLEET, *one_by_one, scripts / "train.py"),
+        cluster.submit("demo", *learner),
+    ]
+    outputs = [job.communicate(timeout=280)[0] for job in jobs]
+    assert [job.returncode for job in jobs] == [0, 0], outputs
+    again, rl = (
+        json.loads((tmp_path / name / "summary.json").read_text()) for name in ("again", "rl")
+    )
+    assert len({node for part in again["slices"] for node in part["nodes"]}) == 2
+    assert all(line in outputs[0] for line in baseline.stdout.splitlines())
+    events = [
+        pq.read_table(out / "events.parquet").to_pylist()
+        for out in (baseline.out, tmp_path / "again")
+    ]
     assert events[0] == events[1]
-    assert re.findall("took .*", other.stderr) == re.findall("took .*", baseline.stderr) != []
+    assert re.findall("took .*", outputs[0]) == re.findall("took .*", baseline.stderr) != []
+    assert max(rl["metrics"]["reward"][:5]) < 0.3 < 0.8 < min(rl["metrics"]["reward"][-5:])
+    assert max(rl["metrics"]["staleness"]) == 2
+    assert all(part["busy_fraction"] > 0 for part in rl["slices"])
 
 
 def test_the_results_agree_with_each_other(baseline):

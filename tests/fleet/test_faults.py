@@ -25,7 +25,7 @@ def elapsed(work):
 
 
 def lost():
-    return pytest.raises(jax.errors.JaxRuntimeError, match="DATA_LOSS.*slice 1")
+    return pytest.raises(jax.errors.JaxRuntimeError, match=r"DATA_LOSS.*slice 1")
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_network_faults_slow_or_fail_a_transfer(slices, inputs):
         sending / 7, rel=0.02
     )
     byways.inject("nic-down slice=1 host=0 for=900s")
-    with pytest.raises(jax.errors.JaxRuntimeError, match="UNAVAILABLE.*no working path"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"UNAVAILABLE.*no working path"):
         jax.device_put(x, there[1]).block_until_ready()
 
 

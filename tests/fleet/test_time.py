@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import byways
 
-DCN_BYTES_PER_SECOND_PER_CHIP = 25e9 / 8
+DCN_BYTES_PER_SECOND_PER_CHIP = 25e9 / 8 * 4096 / 4258  # less MRC's headers
 
 
 @jax.jit
@@ -80,3 +80,24 @@ def test_polling_ends(inputs):
     while not result.is_ready():
         pass
     assert byways.now() - start > 0.1
+
+
+def test_wait_any_picks_in_simulated_time(inputs):
+    one, start = elapsed(lambda: long_work(inputs[0])), byways.now()
+    slow, quick = long_work(long_work(inputs[0])), long_work(inputs[1])
+    assert byways.wait_any([{"both": (slow, quick)}, [quick, 7], slow]) == 1
+    assert byways.now() - start == pytest.approx(one, rel=0.02)
+    byways.sleep(10 * one)
+    assert [byways.wait_any([slow, quick]), byways.wait_any([slow, slow])] == [1, 0]
+    byways.inject("slice-down slice=2 at=1ms for=1ms")
+    assert byways.wait_any([long_work(inputs[0]), long_work(inputs[2])]) == 1
+    byways.sleep(1)
+    with pytest.raises(ValueError, match="at least one"):
+        byways.wait_any([])
+
+
+def test_the_pytest_fixture_shares_the_fleet(request, fleet):
+    request.applymarker(pytest.mark.byways(tpu="v5e-16", slices=3, config=fleet))
+    before = byways.now()
+    assert len(request.getfixturevalue("byways_fleet")) == 48
+    assert byways.now() >= before > 0

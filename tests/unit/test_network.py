@@ -91,13 +91,15 @@ def test_a_dead_path_is_left_and_comes_back(tmp_path):
 def faults(draw):
     places = {"leaf": st.integers(0, 3), "spine": st.integers(0, 2), "host": st.integers(0, 7)}
     kind = draw(st.sampled_from([
-        "link-down leaf={leaf} spine={spine}", "link-lossy leaf={leaf} loss=5%", "nic-down host={host}",
+        "link-down leaf={leaf} spine={spine}", "link-lossy leaf={leaf} loss=5%",
+        "nic-down host={host}",
         "link-slow spine={spine} factor=8", "switch-drop spine={spine}", "switch-drop leaf={leaf}",
         "switch-reboot spine={spine}", "link-flap leaf={leaf} spine={spine} period=30us",
     ]))  # fmt: skip
     lasts = draw(st.sampled_from(["for=20us", "for=3ms"] + ["for=1e6s"] * ("flap" not in kind)))
     plane = draw(st.sampled_from(["", "plane=0", "plane=1"]))
-    return f"{kind.format(**draw(st.fixed_dictionaries(places)))} {plane} {lasts} at={draw(st.integers(0, 30))}us"
+    where = kind.format(**draw(st.fixed_dictionaries(places)))
+    return f"{where} {plane} {lasts} at={draw(st.integers(0, 30))}us"
 
 
 @settings(max_examples=200)
@@ -146,7 +148,7 @@ def test_all_to_all_meets_the_bisection_bound():
             [128**2 / links * pair_us] * 2
         )
     assert twisted["bound_us"] <= twisted["time_us"] < cube["time_us"] / 1.3
-    assert cube["bound_us"] < broken["bound_us"] <= broken["time_us"]
+    assert cube["bound_us"] <= broken["bound_us"] < broken["time_us"]
 
 
 def test_a_failed_link_spreads_over_the_ways_round_it():

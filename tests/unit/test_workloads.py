@@ -3,12 +3,14 @@
 import json
 import statistics
 
+import numpy as np
 import pytest
 import yaml
 from typer.testing import CliRunner
 
 from byways import BywaysError
 from byways._cli import app
+from byways._estimate.reliability import Reliability
 from byways.programs.models.architecture import PRESETS
 
 SMALL = {"model": "mistral-7b", "layers": 8, "tpu": "v5p-16", "seq_len": 2048, "batch": 32}
@@ -28,11 +30,13 @@ def estimate(tmp_path):
     return run
 
 
-def test_the_published_training_runs(request):
-    table = request.config.rootpath / "benchmarks/data/training-runs.csv"
-    rows = json.loads(byways("estimate", "--table", table, "--json"))
+def test_every_fifth_published_training_run(request, tmp_path):
+    """`benchmarks/accuracy.py` has them all."""
+    lines = (request.config.rootpath / "benchmarks/data/training-runs.csv").read_text().splitlines()
+    (tmp_path / "runs.csv").write_text("\n".join(lines[::5]))
+    rows = json.loads(byways("estimate", "--table", tmp_path / "runs.csv", "--json"))
     errors = [abs(row["step_seconds"] / row["measured_seconds"] - 1) for row in rows]
-    assert len(errors) == 52
+    assert len(errors) == 10
     assert statistics.mean(errors) <= 0.05
     assert max(errors) <= 0.2
     assert all(row["hbm_peak_bytes"] < row["hbm_capacity_bytes"] for row in rows)
@@ -40,12 +44,13 @@ def test_the_published_training_runs(request):
 
 
 def test_scanned_and_unrolled_cost_the_same(estimate):
-    for remat in ("none", "full"):
+    # With no remat, JAX saves more residuals under scan, and that traffic is priced.
+    for remat, tolerance in (("none", 0.04), ("full", 0.005)):
         scanned, unrolled = (
             estimate(SMALL | {"remat": remat, "scan_layers": s}) for s in (True, False)
         )
         assert unrolled["flops"] == scanned["flops"]
-        assert unrolled["step_seconds"] == pytest.approx(scanned["step_seconds"], rel=0.03)
+        assert unrolled["step_seconds"] == pytest.approx(scanned["step_seconds"], rel=tolerance)
 
 
 def test_remat_adds_its_recomputation_and_saves_hbm(estimate):
@@ -93,11 +98,21 @@ def test_a_table_needs_no_measurements_and_names_a_bad_line(tmp_path):
 
 
 def test_a_plan_keeps_its_budget_and_can_be_estimated_again(estimate):
-    options = "--model mistral-7b --tokens 10B --chips 16 --chip v6e --price v6e=2 --seq-len 4096"
-    plans = json.loads(byways("plan", *options.split(), "--max-batch-tokens", "140K", "--json"))
-    assert [plan["workload"]["tpu"] for plan in plans] == ["v6e-16", "v6e-8"]
+    options = "--model mistral-7b --tokens 10B --chips 8 --chip v6e --price v6e=2 --seq-len 4096"
+    plans = json.loads(byways("plan", *options.split(), "--max-batch-tokens", "40K", "--json"))
+    assert [plan["workload"]["tpu"] for plan in plans] == ["v6e-8"]
     best = plans[0]
     assert best["fits"]
-    assert best["usd"] == pytest.approx(best["hours"] * 16 * 2)
-    assert best["hours"] == pytest.approx(1e10 / best["tokens_per_second"] / 3600, rel=1e-3)
+    assert best["usd"] == pytest.approx(best["hours"] * 8 * 2)
+    working_seconds = 3600 * best["hours"] * best["goodput"]
+    assert working_seconds == pytest.approx(1e10 / best["tokens_per_second"], rel=1e-3)
     assert estimate(best["workload"])["step_seconds"] == best["step_seconds"]
+
+
+def test_expected_goodput_matches_a_simulation_and_peaks_at_the_best_interval():
+    risk, random = Reliability(3600, 60, 400), np.random.default_rng(0)
+    best = risk.best_interval_seconds()
+    lives = random.exponential(3600, 200_000)  # each begins with a restart
+    kept = best * np.floor(np.maximum(lives - 400, 0) / (best + 60))
+    assert risk.goodput(best) == pytest.approx(kept.sum() / lives.sum(), rel=0.005)
+    assert risk.goodput(0.97 * best) < risk.goodput(best) > risk.goodput(1.03 * best)

@@ -89,7 +89,8 @@ def _check_size(fabric: Fabric, flows: int, packets: int) -> None:
     ):
         if count > most:
             raise ConfigError(
-                f"that is {count:,} {what}, and the packet level takes at most {most:,}; use the flow level"
+                f"that is {count:,} {what}, and the packet level takes at most {most:,}; use the "
+                "flow level"
             )
 
 
@@ -103,8 +104,8 @@ def _globals(setup: Setup, flows: int, slots: int) -> Any:
     rtt = 1e9 * transport.round_trip_seconds(fabric, max(fabric.most_switch_hops + 1, 4))
     copied = ("planes", "hosts", "hosts_per_leaf", "leaves_per_pod", "spines", "links_per_plane")
     _fill(g, **{name: getattr(fabric, name) for name in copied})
-    copied = ("ecn_skips", "trim_skips", "most_skips", "ecn_on_last_hop")
-    _fill(g, **{name: getattr(transport, name) for name in copied})
+    settings = ("ecn_skips", "trim_skips", "most_skips", "ecn_on_last_hop")
+    _fill(g, **{name: getattr(transport, name) for name in settings})
     _fill(
         g,
         ticks_per_ns=_TICKS_PER_PACKET * fabric.link_gbps / 8 / transport.packet_bytes,

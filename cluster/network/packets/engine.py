@@ -53,7 +53,7 @@ def _handle(sim: Sim, index: int) -> None:
 
 @compiled
 def _run_tick(sim: Sim) -> float:
-    """Handles the events in this tick's place. Returns the time of the first, even on a later lap."""
+    """Handles the events in this tick's place. Returns the first's time, even on a later lap."""
     g, place, soonest = sim.globals[0], sim.globals[0].tick & events.WHEEL_TICKS - 1, math.inf
     later = NONE
     while sim.wheel[place, 0] != NONE and g.free_count >= SPARE_PACKETS:
@@ -75,7 +75,7 @@ def _compile(sources: str) -> Callable[[Sim, float], None]:
     """Numba's cache notices edits to this file alone, so the closure holds a hash of them all."""
 
     def run(sim: Sim, until: float) -> None:
-        """Runs until then, or until all flows have ended, or the pool of packets is nearly empty."""
+        """Runs until then, or until all flows end or the pool of packets is nearly empty."""
         g, last_tick = sim.globals[0], int(until * sim.globals[0].ticks_per_ns)
         lap_end, soonest = g.tick + events.WHEEL_TICKS, math.inf
         while g.tick < last_tick and g.unfinished and len(sources):

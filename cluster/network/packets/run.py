@@ -40,7 +40,8 @@ def _results(sim: Sim, back: np.ndarray, samples: list[tuple[float, float]]) -> 
     counts["last_drop_ns"] = int(g["last_drop_time"])
     counts["misplaced"] = int((sim.memory > 1).sum() + (sim.memory[finished] == 0).sum())
     failed = np.flatnonzero(flows["state"][back] == state.FAILED)
-    return Results(flows["end_time"][back] / 1e9, failed, *np.array(samples).T, counts)
+    times, delivered = np.array(samples).T
+    return Results(flows["end_time"][back] / 1e9, failed, times, delivered, counts)
 
 
 def _started(sim: Sim, transfers: Transfers) -> Sim:

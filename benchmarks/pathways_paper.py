@@ -1,0 +1,37 @@
+"""The Pathways paper's experiments (arXiv 2203.12533), shapes only, beside its results."""
+
+from harness import SCRIPTS, summary_of
+
+OPTIONS = "--shapes-only --set ray.max_host_processes=1"
+JOB = "--model pathways-3b --seq-len 1024 --steps 1"
+
+
+def step_seconds(demo, fleet, job):
+    return summary_of(f"demo {demo} {fleet} {OPTIONS} -- {job}")["step_seconds"]
+
+
+def pipelined(stages, fleet="--tpu v5e-64 --slices 1", slices=1):
+    split = f"--subslices {stages // slices} --microbatches {4 * stages} --schedule gpipe"
+    return step_seconds("pipeline", fleet, f"{JOB} --batch 2048 {split}")
+
+
+def show(name, ours, theirs):
+    print(f"| {name} | {ours:.3f} | {theirs:.3f} |", flush=True)
+
+
+print("| Experiment | Ours | The paper's |\n|---|---|---|")
+spmd = step_seconds("train", "--tpu v5e-64", f"{JOB} --batch-per-device 32")
+seconds = {}
+for stages, tokens in ((4, 133.7), (8, 132.7), (16, 131.4)):
+    seconds[stages] = pipelined(stages)
+    show(f"Throughput of {stages} stages over SPMD's", spmd / seconds[stages], tokens / 125.7)
+islands = pipelined(16, "--tpu v5e-16 --slices 4", 4)
+show("16 stages on four islands over one island", seconds[16] / islands, 1)
+
+large = "--model llama3.1-70b --seq-len 2048 --batch-per-device 8 --steps 1"
+one, two = (step_seconds("train", f, large) for f in ("--tpu v4-512", "--tpu v4-256 --slices 2"))
+show("Data parallel on two islands over one", one / two, 0.972)
+
+for tpu, hosts, theirs in (("v4-128", 16, 2.3), ("v4-4096", 512, 35)):
+    summary = summary_of(f"run --tpu {tpu} {OPTIONS} {SCRIPTS / 'sharded_steps.py'} 200")
+    show(f"Shortest hidden computation on {hosts} hosts, ms", 1e3 * summary["step_seconds"], theirs)

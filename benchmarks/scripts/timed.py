@@ -1,0 +1,63 @@
+"""Prints the wall seconds of each named piece of work, on whichever backend JAX has."""
+
+import statistics
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def median_seconds(work, runs):
+    def once():
+        start = time.monotonic()
+        jax.block_until_ready(work())
+        return time.monotonic() - start
+
+    return statistics.median([once() for _ in range(runs + 1)][1:])
+
+
+def chain():
+    step, first = jax.jit(lambda x: x + 1), jax.device_put(np.float32(0))
+
+    def work():
+        x = first
+        for _ in range(3000):
+            x = step(x)
+        return x
+
+    return median_seconds(work, 5) / 3000
+
+
+def train():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), "d")
+    x = jax.device_put(np.ones((1024, 1024), np.float32), jax.NamedSharding(mesh, jax.P("d")))
+    state = [
+        jax.device_put(np.eye(1024, dtype=np.float32), jax.NamedSharding(mesh, jax.P("d")))
+    ] * 2
+
+    @jax.jit
+    def step(weights, x):
+        grads = jax.grad(lambda w: jnp.mean((jnp.tanh(x @ w[0]) @ w[1]) ** 2))(weights)
+        return [w - 0.1 * g for w, g in zip(weights, grads, strict=True)]
+
+    def work():
+        state[:] = step(state, x)
+        return state
+
+    return median_seconds(work, 40)
+
+
+def copy():
+    x = jnp.ones(2**27, jnp.bfloat16)
+    return median_seconds(lambda: jax.device_put(x, jax.devices()[-1]), 9)
+
+
+def first():
+    jax.jit(lambda x: x + 1)(np.float32(1)).block_until_ready()
+    return time.monotonic()
+
+
+for name in sys.argv[1:]:
+    print(globals()[name](), flush=True)
