@@ -46,7 +46,7 @@ class RayFleet:
         self._hosts: list[Named] = [host for hosts in placed for host in hosts]
         ready = {name: host.meet.remote(self._hosts) for name, host in self._hosts}
         ready["the network actor"] = network.heartbeat.remote()
-        ready[_CONTROLLER] = self._controller.submit.remote([])
+        ready[_CONTROLLER] = self._controller.sends_issued.remote()
         self._started(ready)
         self._hosts[0][1].load_runtime.remote()  # nearly every script starts on the first device
 

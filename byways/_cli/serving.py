@@ -1,6 +1,7 @@
 """`byways serve` and `byways status`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -48,7 +49,14 @@ def status(
     """Show running fleets: tenants, the queue, pending work, HBM and links."""
     if not (addresses := [server] if server else running_addresses()):
         raise FleetError("you run no fleet on this machine; start `byways serve`, or pass --server")
-    found = {address: fetch_status(address) for address in addresses}
+    found = {}
+    for address in addresses:
+        try:
+            found[address] = fetch_status(address)
+        except FleetError:
+            if len(addresses) == 1:
+                raise
+            print(f"byways: the fleet at {address} does not answer", file=sys.stderr)
     if as_json:
         print(json.dumps([{"address": address, **own} for address, own in found.items()], indent=2))
         return

@@ -1,6 +1,9 @@
 """Every change that Byways makes to the script's process. `docs/architecture.md` lists them."""
 
 import contextlib
+import ctypes
+import datetime
+import gc
 import importlib.abc
 import importlib.util
 import os
@@ -139,7 +142,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def adapt_clocks(main_package: str | None) -> None:
-    """Gives the user's code, on the main thread, a simulated `time`, `perf_counter` and `sleep`.
+    """Gives the user's code, on the main thread, simulated clocks and a simulated `sleep`.
 
     With no `main_package`, as under `byways.start`, only pathwaysutils gets them.
     """
@@ -155,8 +158,24 @@ def adapt_clocks(main_package: str | None) -> None:
     }
     for name, simulated in replacements.items():
         setattr(time, name, _TimeFunction(getattr(time, name), simulated, clock.serves))
+    if own:
+        _patch_datetime(clock, replacements["time"])
     if own and "timeit" in sys.modules:
         del sys.modules["timeit"]  # it binds its clock on import
+
+
+def _patch_datetime(clock: "_Clock", simulated_time: Callable[[], float]) -> None:
+    """MaxText times its steps with `datetime.now`. A subclass would upset pickle and pydantic."""
+    members = gc.get_referents(datetime.datetime.__dict__)[0]  # the class itself is read-only
+    real_now = members["now"]
+
+    def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
+        caller = sys._getframe().f_back
+        simulated = caller and clock.serves(caller)
+        return cls.fromtimestamp(simulated_time(), tz) if simulated else real_now(cls, tz)
+
+    members["now"] = classmethod(now)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
 
 
 class _Clock:

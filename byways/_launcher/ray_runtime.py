@@ -68,8 +68,11 @@ def connected_ray(config: Config, log: Path | None) -> Iterator[None]:
                 "num_cpus": min(os.cpu_count() or 1, config.host_map.processes + 3),
                 "num_gpus": 0,
             }
+        # Read on import. Or a thread's last call, after the shutdown, would start another Ray.
+        os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
         import ray
 
+        del os.environ["RAY_ENABLE_AUTO_CONNECT"]
         stack.callback(_shut_down)
         try:
             ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)

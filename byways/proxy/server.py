@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import secrets
 import threading
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from byways.cluster.errors import ConfigError
 from byways.proxy import side_channel
 from byways.proxy.context import Service
 from byways.proxy.errors import RequestError
-from byways.proxy.protocol import SERVICE, Message, message_type, parse
+from byways.proxy.protocol import SERVICE, Message, message_type
 from byways.proxy.session import Session
 from byways.proxy.status import describe_status
 
 _STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
+_SESSION_HEADER = "ifrt-proxy-grpc-ifrt-session-metadata-bin"
 _CHUNK_BYTES = 2**20
 _MAX_SESSIONS = 128  # each keeps a thread, and as many again serve their bytes
 _OPTIONS = (
@@ -31,6 +33,25 @@ _OPTIONS = (
 
 def _type(name: str) -> Any:
     return message_type(f"ifrt.proxy.{name}")
+
+
+def _header(context: grpc.ServicerContext, key: str, type_name: str) -> Message:
+    return _type(type_name).FromString(dict(context.invocation_metadata()).get(key, b""))
+
+
+def _joined(chunks: Iterator[Message], most_bytes: float) -> bytearray | RequestError:
+    """Reads an upload that is too large to its end, since JAX disconnects if one is refused."""
+    data, size_bytes = bytearray(), 0
+    for chunk in chunks:
+        size_bytes += len(part := chunk.data)
+        data += part if size_bytes <= most_bytes else b""
+    if size_bytes <= most_bytes:
+        return data
+    return RequestError(
+        "RESOURCE_EXHAUSTED",
+        f"Byways: a shard of {size_bytes:,} bytes is over tenants.max_upload_bytes, which is "
+        f"{most_bytes:,}; shard it further, or raise that",
+    )
 
 
 class ProxyServer:
@@ -94,9 +115,10 @@ class ProxyServer:
             reason = f"Byways: {_MAX_SESSIONS} clients are connected, which is the most; try later"
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         session_id = 1 + secrets.randbits(62)  # so that nobody guesses their way to its buffers
-        session = self._sessions[session_id] = Session(
-            self._service, session_id, next(self._numbers)
-        )
+        greeting = _header(context, _SESSION_HEADER, "GrpcIfrtSessionMetadata")
+        wish_json = greeting.initialization_data.attributes[side_channel.WISH_KEY].string_value
+        session = Session(self._service, session_id, next(self._numbers), wish_json)
+        self._sessions[session_id] = session
         context.add_callback(session.client.buffers.close)
 
         def read() -> None:
@@ -110,31 +132,15 @@ class ProxyServer:
         return session.responses()
 
     def _store(self, chunks: Iterator[Message], context: grpc.ServicerContext) -> Message:
-        header: Any = dict(context.invocation_metadata()).get(_STORE_HEADER, b"")
-        metadata = parse("ifrt.proxy.GrpcHostBufferStoreMetadata", header)
+        metadata = _header(context, _STORE_HEADER, "GrpcHostBufferStoreMetadata")
         if (session := self._sessions.get(metadata.session_id)) is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Byways: there is no such session")
-        buffers, data = session.client.buffers, bytearray()
         most_bytes = self._service.config.tenants.max_upload_bytes
+        data: bytearray | RequestError = RequestError("CANCELLED", "The upload broke off.")
         try:
-            for chunk in chunks:
-                data += chunk.data
-                if self._service.tenants and max(len(data), metadata.buffer_size) > most_bytes:
-                    reason = (
-                        f"Byways: a shard of {max(len(data), metadata.buffer_size):,} bytes is "
-                        "over "
-                        f"tenants.max_upload_bytes, {most_bytes:,}; shard it further, or raise that"
-                    )
-                    buffers.store_upload(
-                        metadata.handle, RequestError("RESOURCE_EXHAUSTED", reason)
-                    )
-                    context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
-        except grpc.RpcError:
-            buffers.store_upload(
-                metadata.handle, RequestError("CANCELLED", "The upload broke off.")
-            )
-            raise
-        buffers.store_upload(metadata.handle, data)
+            data = _joined(chunks, most_bytes if self._service.tenants else math.inf)
+        finally:  # the request that uses it is waiting
+            session.client.buffers.store_upload(metadata.handle, data)
         return _type("GrpcHostBufferStoreResponse")()
 
     def _lookup(self, request: Message, context: grpc.ServicerContext) -> Iterator[Message]:

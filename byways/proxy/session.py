@@ -27,9 +27,10 @@ _RESULT_FIELDS = ("result_handle", "result_handles", "result_array_handle")
 
 
 class Session:
-    def __init__(self, service: Service, session_id: int, number: int) -> None:
+    def __init__(self, service: Service, session_id: int, number: int, wish_json: bytes) -> None:
         """`session_id` is the client's secret. `number` is its name, as a tenant."""
         self._id, self._service, self._greeted = session_id, service, False
+        self._wish_json = wish_json
         self.client = Client(service, number if service.tenants else graph.OWNER)
         self._programs = ProgramRequests(self.client)
         self._owners = (ArrayRequests(self.client), self._programs, self)
@@ -63,8 +64,7 @@ class Session:
         if self._service.tenants is None:
             welcome(tuple(range(config.fleet.slices)))
             return None
-        wish = request.initialization_data.attributes[side_channel.WISH_KEY].string_value
-        return then(self._service.tenants.admit(self.client.tenant, wish), welcome)
+        return then(self._service.tenants.admit(self.client.tenant, self._wish_json), welcome)
 
     def get_default_layout(self, request: Message, response: Message) -> Pending:
         if (call := side_channel.decode_call(request.dims)) is not None:

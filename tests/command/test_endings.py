@@ -19,7 +19,7 @@ def test_an_exception(byways, scripts):
 def test_an_exit_status_arguments_and_the_simulated_clock(byways, scripts, head):
     arguments = ("exit", "--tpu", "-x")
     run = byways("run", *ONE_HOST, scripts / "ending.py", *arguments, environment=head).finish(7)
-    assert run.stdout == "recorded\nslept 7200 with ['--tpu', '-x'] as __main__\n"
+    assert run.stdout == "recorded\nslept 7200 with ['--tpu', '-x'] as __main__\n7200\n"
     assert run.summary["simulated_seconds"] == pytest.approx(7200, abs=0.1)
 
 

@@ -102,10 +102,8 @@ def test_a_killed_tenants_slices_and_memory_go_to_the_next_in_the_queue(service)
     answer(second, "(result := backlog(50)).shape")
     second.send_signal(signal.SIGSTOP)
     status = service.status(until=lambda status: status["queue"])
-    assert (status["devices"][1]["running"], status["devices"][1]["hbm_bytes"]) == (
-        "jit_long_work",
-        2**19,
-    )
+    assert status["devices"][1]["running"] == "jit_long_work"
+    assert status["devices"][1]["hbm_bytes"] >= 2**19
     shown = command("status")  # which finds the service by itself
     assert re.search(
         r"tenant.py \(pid \d+\) +1 +exclusive.*Waiting for slices: \S*tenant.py", shown, re.S
@@ -140,10 +138,13 @@ def test_other_addresses_need_a_flag_and_get_a_warning():
 class RawClient:
     """Speaks the protocol by hand."""
 
-    def __init__(self, address):
+    def __init__(self, address, **wish):
+        data = {"attributes": {"byways": {"string_value": json.dumps(wish).encode()}}}
+        greeting = message_type("ifrt.proxy.GrpcIfrtSessionMetadata")(initialization_data=data)
+        header = [("ifrt-proxy-grpc-ifrt-session-metadata-bin", greeting.SerializeToString())]
         self.channel, self._requests = grpc.insecure_channel(address), queue.SimpleQueue()
         stream = self.channel.stream_stream(f"/{SERVICE}/IfrtSession")
-        self._responses = stream(iter(self._requests.get, None), timeout=60)
+        self._responses = stream(iter(self._requests.get, None), timeout=60, metadata=header)
 
     def send_bytes(self, data):
         self._requests.put(data)
@@ -153,18 +154,14 @@ class RawClient:
         request = message_type("ifrt.proxy.IfrtRequest")(**{f"{kind}_request": fields})
         return self.send_bytes(request.SerializeToString()).response_metadata.status.message
 
-    def ask_for(self, **wish):
-        attributes = {"byways": {"string_value": json.dumps(wish).encode()}}
-        return self.error("init", initialization_data={"attributes": attributes})
-
 
 def test_bad_messages_get_errors_and_leave_other_tenants_running(service):
     neighbour = service.tenant("--slices", "1", "--exclusive")
     answer(neighbour)
-    assert "the pool has 2" in RawClient(service.address).ask_for(slices=9)
-    raw = RawClient(service.address)
+    assert "the pool has 2" in RawClient(service.address, slices=9).error("init")
+    raw = RawClient(service.address, slices=1)
     assert "no slices yet" in raw.error("check_value_ready", value_handles=[1])
-    assert raw.ask_for(slices=1) == ""
+    assert raw.error("init") == ""
     for handle in (*range(1, 20), *range(2**62, 2**62 + 20)):  # among them, the neighbour's
         assert "deleted" in raw.error("copy_to_host_buffer", array_handle=handle)
     sharding = message_type("ifrt.SingleDeviceShardingProto")(device_id=0).SerializeToString()

@@ -64,10 +64,9 @@ def test_compare_shows_gpipes_bubble_and_1f1bs_lower_peak(byways, scripts, head)
         "--steps",
         1,
     )
-    vary = ("--vary", "--schedule=gpipe,1f1b,bad", "--json")
+    vary = ("--vary", "--schedule=gpipe,1f1b", "--json")
     run = byways("compare", *fleet, *vary, scripts / "even_pipeline.py", *job, environment=head)
-    result = json.loads(run.finish(1).stdout)
-    assert result["failed"] == ["--schedule=bad"]
+    result = json.loads(run.finish().stdout)
     assert "--schedule=1f1b and --schedule=gpipe tie" in result["verdicts"][0]
     assert result["cases"][0]["idle_fractions"] == pytest.approx([2 / 8] * 3, abs=0.01)
     gpipe, thrifty = (

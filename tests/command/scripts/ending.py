@@ -2,6 +2,7 @@
 
 import sys
 import time
+from datetime import datetime
 
 import jax.numpy as jnp
 
@@ -13,9 +14,10 @@ print("recorded", flush=True)
 if sys.argv[1] == "raise":
     raise KeyError("the script's own")
 if sys.argv[1] == "exit":
-    start = time.perf_counter()
+    start, dated = time.perf_counter(), datetime.now()
     time.sleep(7200)
     print(f"slept {time.perf_counter() - start:.0f} with {sys.argv[2:]} as {__name__}")
+    print((datetime.now() - dated).seconds)
     sys.exit(7)
 while True:
     float((x + 1).sum())

@@ -3,5 +3,5 @@
 from byways.examples import pipeline
 from byways.programs.models.architecture import PRESETS, Architecture
 
-PRESETS["even"] = Architecture(8, 4096, 32, 32, 128, 16384, 128)
+PRESETS["even"] = Architecture(8, 4096, 32, 32, 128, 131072, 128)
 pipeline.main()
