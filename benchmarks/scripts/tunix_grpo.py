@@ -14,7 +14,8 @@ from tunix.tests import test_common as toys
 
 pathwaysutils.initialize()
 training, rollout = (
-    jax.sharding.Mesh(half.reshape(-1, 1), ("fsdp", "tp")) for half in np.split(np.array(jax.devices()), 2)
+    jax.sharding.Mesh(half.reshape(-1, 1), ("fsdp", "tp"))
+    for half in np.split(np.array(jax.devices()), 2)
 )
 vocabulary = toys.MockVocab()
 size = toys.ModelConfig(num_layers=2, vocab_size=vocabulary.GetPieceSize())
@@ -32,7 +33,9 @@ config = rl_cluster.ClusterConfig(
     ),
     rollout_config=RolloutConfig(max_tokens_to_generate=8, max_prompt_length=16, kv_cache_size=32),
 )
-engine = rl_cluster.RLCluster(actor=actor, reference=reference, tokenizer=vocabulary, cluster_config=config)
+engine = rl_cluster.RLCluster(
+    actor=actor, reference=reference, tokenizer=vocabulary, cluster_config=config
+)
 
 
 def length(completions, **_):

@@ -166,6 +166,8 @@ class _Pricer:
             name = root.attributes.get("target", root.kind)
             name = "a Pallas kernel with no cost_estimate" if name == "tpu_custom_call" else name
             self._note(self.unpriced, f"{name}, beyond reading and writing its arrays", root)
+        elif "head_dim" in root.attributes.get("cost_estimate", ()):
+            self._note(self.assumed, "splash attention has a causal mask", root)
         return [self._compute(kernel, plan, total)]
 
     def _is_free(self, kernel: Kernel) -> bool:

@@ -51,15 +51,18 @@ class Work:
 
 
 def is_modelled(op: Op) -> bool:
-    return op.kind in _MODELLED or _name(op) in _SORTS or "cost_estimate" in op.attributes
+    return op.kind in _MODELLED or _name(op) in _SORTS or bool(op.attributes.get("cost_estimate"))
 
 
 def work_of(kernel: Kernel, chip: Chip, in_hbm: Callable[[Tensor], bool]) -> Work:
     root, shares = kernel.root, kernel.shares
     if declared := root.attributes.get("cost_estimate"):
-        flops, dtype = declared["flops"], root.inputs[0].dtype if root.inputs else "bfloat16"
+        floats = [tensor.dtype for tensor in root.inputs if "float" in tensor.dtype]
+        flops, width = declared["flops"], declared.get("head_dim", chip.mxu_size)
+        dtype = next(iter(floats or [tensor.dtype for tensor in root.inputs]), "bfloat16")
+        padded_flops = flops * math.ceil(width / chip.mxu_size) * chip.mxu_size / width
         vector_ops = declared["transcendentals"] * _TRANSCENDENTAL_OPS
-        return Work(flops, flops, dtype, vector_ops, declared["bytes_accessed"])
+        return Work(flops, padded_flops, dtype, vector_ops, declared["bytes_accessed"])
     hbm_bytes = sum(t.size_bytes * shares[t] for t in kernel.inputs if in_hbm(t))
     written = (
         root.inputs[1 if root.kind == "dynamic_update_slice" else -1 :][:1]

@@ -12,6 +12,7 @@ from jaxlib.mlir.dialects import sdy, stablehlo
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs.cost.ir import Axis, Block, Op, Port, Program, Tensor, groups_along
+from byways.programs.cost.splash import splash_cost
 from byways.programs.dtypes import TOKEN, dtype_name
 from byways.programs.xla import modules
 
@@ -140,6 +141,12 @@ class _Reader:
         found = self._attributes(op, kind)
         if kind == "custom_call":
             kind = _custom_call_kind(found)
+            if "kernel_name" in attributes and "cost_estimate" not in found:
+                found["cost_estimate"] = splash_cost(
+                    attributes["kernel_name"].value, inputs, outputs
+                )
+        elif kind == "dot_general":
+            kind = _dot_kind(found, inputs)
         if not blocks and kind != "custom_call":  # XLA computes the same thing only once
             combiner = "".join(inner.name for r in op.regions for inner in r.blocks[0].operations)
             settings = (*(attributes[key] for key in attributes), *op.results.types)
@@ -236,6 +243,16 @@ class _Reader:
             match = _FILE_LINE.search(str(location))
             self._sources[location] = f"{match[1]}:{match[2]}" if match else ""
         return self._sources[location]
+
+
+def _dot_kind(found: dict[str, Any], inputs: tuple[Tensor, ...]) -> str:
+    """An einsum that is only a product, or a sum of products, does not use the MXU."""
+    ranks = {len(side.shape) for side in inputs}
+    if not found["contracting"]:
+        return "multiply"
+    return (
+        "reduce" if ranks == {len(found["contracting"]) + len(found["batching"])} else "dot_general"
+    )
 
 
 def _custom_call_kind(found: dict[str, Any]) -> str:

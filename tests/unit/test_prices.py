@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental import pallas
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -160,6 +161,22 @@ def test_a_pallas_kernel_costs_what_it_declares():
     declared = estimate(pallas.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=0))
     assert (declared.mxu_seconds, declared.unpriced) == (pytest.approx(1e12 / MXU_FLOPS), ())
     assert "no cost_estimate" in estimate(None).unpriced[0]
+
+
+def test_splash_attention_is_priced_from_its_shapes():
+    mask = splash.MultiHeadMask([splash.CausalMask((1024, 1024))] * 4)
+    kernel, x = splash.make_splash_mha(mask, head_shards=1, q_seq_shards=1), shaped(4, 1024, 128)
+    estimate = on_one_chip(jax.grad(lambda qkv: kernel(*qkv).sum().astype(float)), (x, x, x))
+    assert estimate.flops == (2 + 3 + 4) * 2 * 4 * 128 * 1024**2 / 2
+    assert (estimate.unpriced, "causal" in estimate.assumed[0]) == ((), True)
+
+
+@pytest.mark.parametrize("pattern", ["bd,d->bd", "bd,bd->b"])
+def test_an_einsum_that_is_no_matmul_costs_its_bytes(pattern):
+    other = shaped(N) if pattern.endswith("d") else shaped(N, N)
+    estimate = on_one_chip(partial(jnp.einsum, pattern), shaped(N, N), other)
+    assert estimate.mxu_seconds == 0
+    assert estimate.step_seconds == pytest.approx(4 * N * N / HBM_BYTES, rel=0.1)
 
 
 def test_donation_and_the_three_verdicts():
