@@ -1,5 +1,6 @@
 """Waits on other actors that end with an error naming the actor."""
 
+import gc
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,12 @@ def actor_class(cls: type, *side_threads: str) -> Handle:
     """Methods run in order on one thread, except those that name one of `side_threads`."""
     options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict.fromkeys(side_threads, 1)}
     return ray.remote(**options)(cls)
+
+
+def collect_garbage_rarely() -> None:
+    """Thousands of queued nodes would otherwise make Python scan every module again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def on_node(node: str | None = None) -> dict[str, str]:

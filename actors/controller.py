@@ -28,6 +28,7 @@ class Controller:
         self._timeline = (SharedTimeline if shared else Timeline)(config, self._advance_network)
         self._launches = calls.Unawaited()
         self._host_replies: dict[int, int] = {}  # by ticket
+        calls.collect_garbage_rarely()
 
     def submit(self, nodes: graph.Graph) -> graph.Receipt:
         """Issues a graph to the slices, and simulates it while they run it."""

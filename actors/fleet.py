@@ -48,7 +48,7 @@ class RayFleet:
         ready["the network actor"] = network.heartbeat.remote()
         ready[_CONTROLLER] = self._controller.sends_issued.remote()
         self._started(ready)
-        self._hosts[0][1].load_runtime.remote()  # nearly every script starts on the first device
+        calls.collect_garbage_rarely()
 
     def listen(
         self,

@@ -40,6 +40,8 @@ class Host:
         self._crash: str | None = None
         self._store = ShardStore(self._send, self._receive, self._replies.put)
         threading.Thread(target=self._work, daemon=True).start()
+        if process == 0:  # nearly every script starts on the first device
+            threading.Thread(target=_runtime, daemon=True).start()
 
     def meet(self, peers: list[Named], replaced: Sequence[int] = (), next_key: int = 0) -> None:
         with self._delivered:
@@ -55,10 +57,6 @@ class Host:
         with self._delivered:
             self._inbox.update(parcels)
             self._delivered.notify()
-
-    @ray.method(concurrency_group="compile")
-    def load_runtime(self) -> None:
-        _runtime()
 
     @ray.method(concurrency_group="compile")
     def compile(self, program: int, source: Source) -> Compiled:

@@ -2,6 +2,10 @@
 
 from harness import SCRIPTS, summary_of
 
+from byways._estimate.inputs import make_workload
+from byways._estimate.result import estimate_workload
+from byways.cluster.config import NetworkConfig
+
 OPTIONS = "--shapes-only --set ray.max_host_processes=1"
 JOB = "--model pathways-3b --seq-len 1024 --steps 1"
 
@@ -19,16 +23,22 @@ def show(name, ours, theirs):
     print(f"| {name} | {ours:.3f} | {theirs:.3f} |", flush=True)
 
 
+def spmd_seconds(**ici):
+    job = {"model": "pathways-3b", "tpu": "v5e-64", "seq_len": 1024, "batch": 2048, "ici": ici}
+    return estimate_workload(make_workload(job | {"vocab_tiling": 4}), NetworkConfig()).step_seconds
+
+
 print("| Experiment | Ours | The paper's |\n|---|---|---|")
-spmd = step_seconds("train", "--tpu v5e-64", f"{JOB} --batch-per-device 32")
+baselines = {"FSDP": spmd_seconds(fsdp=64), "8-way tensor parallel": spmd_seconds(fsdp=8, tp=8)}
 seconds = {}
 for stages, tokens in ((4, 133.7), (8, 132.7), (16, 131.4)):
     seconds[stages] = pipelined(stages)
-    show(f"Throughput of {stages} stages over SPMD's", spmd / seconds[stages], tokens / 125.7)
+    for name, spmd in baselines.items():
+        show(f"{stages} stages over {name} SPMD", spmd / seconds[stages], tokens / 125.7)
 islands = pipelined(16, "--tpu v5e-16 --slices 4", 4)
 show("16 stages on four islands over one island", seconds[16] / islands, 1)
 
-large = "--model llama3.1-70b --seq-len 2048 --batch-per-device 8 --steps 1"
+large = "--model llama3.1-70b --seq-len 2048 --batch-per-device 4 --steps 1"
 one, two = (step_seconds("train", f, large) for f in ("--tpu v4-512", "--tpu v4-256 --slices 2"))
 show("Data parallel on two islands over one", one / two, 0.972)
 

@@ -28,14 +28,22 @@ def byways(fleet, *names):
 
 
 def show(name, ours, baseline):
-    print(f"| {name} | {ours:,.4g} | {baseline:,.4g} | {ours / baseline:.2f} |", flush=True)
+    print(f"| {name} | {ours:,.1f} | {baseline:,.1f} | {ours / baseline:.2f} |", flush=True)
 
 
 def work():
-    chain, train, copy = byways("--tpu v5e-4 --slices 2", "chain", "train", "copy")
-    ray_chain, ray_copy = python("bare_ray.py", "chain", "copy")
+    """Medians of three rounds, in each of which Byways and its baselines take turns."""
+    rounds = [
+        byways("--tpu v5e-4 --slices 2", "chain", "train", "copy")
+        + python("bare_ray.py", "chain", "copy")
+        + python("timed.py", "train")
+        for _ in range(3)
+    ]
+    chain, train, copy, ray_chain, ray_copy, plain = map(
+        statistics.median, zip(*rounds, strict=True)
+    )
     show("Chained tiny computations a second", 1 / chain, 1 / ray_chain)
-    show("A sharded training step, ms", 1e3 * train, 1e3 * python("timed.py", "train")[0])
+    show("A sharded training step, ms", 1e3 * train, 1e3 * plain)
     show("256 MiB between slices, MiB/s", 256 / copy, 256 / ray_copy)
 
 

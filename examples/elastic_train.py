@@ -79,9 +79,8 @@ class Trainer:
                 with byways.span("scale_up" if grow else "snapshot"):  # the old one stays till then
                     self.snapshot = step + 1, jax.block_until_ready(in_memory(state, "pinned_host"))
             if (step + 1) % options.checkpoint_every == 0:  # Orbax renames it once it is whole
-                self.checkpointer.save(
-                    self.folder / str(step + 1), jax.tree.leaves(state), force=True
-                )
+                one_copy = jax.tree.leaves(split_by_mesh_axis(state, "dp")[0])
+                self.checkpointer.save(self.folder / str(step + 1), one_copy, force=True)
             if time.perf_counter() > 3600 * options.hours:
                 break
             if grow:

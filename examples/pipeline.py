@@ -24,7 +24,8 @@ def train(options: argparse.Namespace) -> None:
     schedule = schedules.SCHEDULES[options.schedule](stages, microbatches)
     count, arch = schedules.chunk_count(schedule), PRESETS[options.model]
     arch = replace(arch, layers=options.layers or max(arch.layers, count))
-    recipe = Recipe("dense", precision="f32") if options.model == "tiny" else Recipe(vocab_tiling=4)
+    large = Recipe(vocab_tiling=4 if arch.vocab > 2**16 else 1)
+    recipe = Recipe("dense", precision="f32") if options.model == "tiny" else large
     chunks = pipeline.make_chunks(arch, recipe, meshes, count, optax.adamw(3e-3))
     unit = microbatches * meshes[0].size
     if (batch := options.batch or unit) % unit:

@@ -5,7 +5,6 @@ import math
 import re
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -39,6 +38,8 @@ def dtype_name(spelling: str) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[np.generic]:
+    import ml_dtypes  # which takes most of a second, and most actors hold no arrays
+
     dtype: np.dtype[np.generic] = np.dtype(
         bool if name == TOKEN else getattr(ml_dtypes, name, name)
     )

@@ -75,6 +75,7 @@ class Jobs:
         self.events: list[Event] = []
         self.running: dict[simpy.Process, Job] = {}
         self.arbiter: Arbiter | None = None
+        self.health.changed.callbacks.append(self._wake_all)
 
     def new_job(self, name: str, tenant: int, place: Place, launch_ns: int, hbm_bytes: int) -> Job:
         return Job(name, tenant, place, launch_ns, hbm_bytes, self.health.epoch, self._env.event())
@@ -190,8 +191,8 @@ class Jobs:
             job.end_ns = self._now_ns()
             job.done.succeed()
             for other in earlier:  # a failed gang keeps its place in the order
-                if not other.processed:
-                    yield other
+                while not other.processed:
+                    yield from _until_change(other)
             del self.running[process]
 
         self.running[process := self._env.process(run())] = job
@@ -205,7 +206,7 @@ class Jobs:
         for event in (*alarm, *(source.done for source, _ in inputs), *events):
             while not event.processed:
                 self._check(job, inputs)
-                yield event | self.health.changed
+                yield from _until_change(event)
             if isinstance(event.value, Failure):
                 raise _Failed(event.value)
         self._check(job, inputs)
@@ -214,11 +215,17 @@ class Jobs:
         while left_ns >= 1:
             slowdown, start_ns = self.health.slowdown(job.place.devices), self._now_ns()
             if slowdown == math.inf:
-                yield self.health.changed
+                yield from _until_change(self._env.event())
             else:
-                yield self._env.timeout(math.ceil(left_ns * slowdown)) | self.health.changed
+                yield from _until_change(self._env.timeout(math.ceil(left_ns * slowdown)))
                 left_ns -= (self._now_ns() - start_ns) / slowdown
             self._check(job, [])
+
+    def _wake_all(self, _: simpy.Event) -> None:
+        """Interrupting every job at a rare change is cheaper than each one's watching for it."""
+        self.health.changed.callbacks.append(self._wake_all)
+        for process in self.running:
+            process.interrupt()
 
     def _check(self, job: Job, inputs: list[Input]) -> None:
         if failure := self.health.loss(job.place.slices, job.epoch) or self.failure_of(inputs):
@@ -226,6 +233,14 @@ class Jobs:
 
     def _now_ns(self) -> int:
         return int(self._env.now)
+
+
+def _until_change(event: simpy.Event) -> _Steps:
+    """Waits for `event`, or for the fleet's health to change."""
+    try:  # noqa: SIM105  (this is the timeline's hottest line)
+        yield event
+    except simpy.Interrupt:
+        pass
 
 
 def _traffic(fleet: Fleet, move: graph.Move) -> Traffic:

@@ -39,7 +39,7 @@ def median_seconds(work, runs):
 
 def chain():
     worker = Actor.remote()
-    return median_seconds(lambda: [worker.add.remote() for _ in range(3000)][-1], 5) / 3000
+    return median_seconds(lambda: [worker.add.remote() for _ in range(3000)][-1], 3) / 3000
 
 
 def copy():

@@ -27,12 +27,12 @@ def chain():
             x = step(x)
         return x
 
-    return median_seconds(work, 5) / 3000
+    return median_seconds(work, 3) / 3000
 
 
 def train():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), "d")
-    x = jax.device_put(np.ones((1024, 1024), np.float32), jax.NamedSharding(mesh, jax.P("d")))
+    x = jax.device_put(np.ones((1280, 1024), np.float32), jax.NamedSharding(mesh, jax.P("d")))
     state = [
         jax.device_put(np.eye(1024, dtype=np.float32), jax.NamedSharding(mesh, jax.P("d")))
     ] * 2
@@ -50,8 +50,13 @@ def train():
 
 
 def copy():
-    x = jnp.ones(2**27, jnp.bfloat16)
-    return median_seconds(lambda: jax.device_put(x, jax.devices()[-1]), 9)
+    def once():
+        x = jnp.ones(2**27, jnp.bfloat16).block_until_ready()  # anew, or its bytes would be there
+        start = time.monotonic()
+        jax.device_put(x, jax.devices()[-1]).block_until_ready()
+        return time.monotonic() - start
+
+    return statistics.median([once() for _ in range(10)][1:])
 
 
 def first():

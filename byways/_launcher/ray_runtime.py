@@ -7,7 +7,7 @@ import secrets
 import site
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,13 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def connected_ray(config: Config, log: Path | None) -> Iterator[None]:
-    """Changes this process's environment, and must come before anything imports Ray."""
+def connected_ray(
+    config: Config, log: Path | None, meanwhile: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """Changes this process's environment, and must come before anything imports Ray.
+
+    `meanwhile` is called once Ray is imported, to start what can go on while it connects.
+    """
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or `uv run` makes Ray build a new venv
     with contextlib.ExitStack() as stack:
         # Ray prints notices to stdout, which belongs to the script.
@@ -73,6 +78,7 @@ def connected_ray(config: Config, log: Path | None) -> Iterator[None]:
         import ray
 
         del os.environ["RAY_ENABLE_AUTO_CONNECT"]
+        meanwhile()
         stack.callback(_shut_down)
         try:
             ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import structlog
 from byways._launcher.ray_runtime import cluster_address, connected_ray
 from byways._launcher.registry import registered
 from byways.cluster.config import Config
-from byways.cluster.errors import ConfigError, FleetError
+from byways.cluster.errors import BywaysError, ConfigError, FleetError
 from byways.programs import graph
 from byways.programs.cache import Cache
 
@@ -75,20 +76,24 @@ def running_fleet(
     from byways.report.recorder import Recorder
 
     recorder = Recorder(config, options.shapes_only, options.out)
+    loading = threading.Thread(target=_load_proxy, daemon=True)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(connected_ray(config, options.out and options.out / "ray.log"))
+            log = options.out and options.out / "ray.log"
+            stack.enter_context(connected_ray(config, log, meanwhile=loading.start))
             from byways.actors.fleet import RayFleet  # Ray reads its environment on import
-            from byways.proxy.context import Service
-            from byways.proxy.dispatcher import Dispatcher
-            from byways.proxy.server import ProxyServer
-            from byways.proxy.tenants import Tenants
 
             backend = RayFleet(config, shared)
         except BaseException as error:
             recorder.finish(None, str(error) or "interrupted while starting")
             raise
         stack.callback(backend.stop)
+        loading.join()
+        from byways.proxy.context import Service
+        from byways.proxy.dispatcher import Dispatcher
+        from byways.proxy.server import ProxyServer
+        from byways.proxy.tenants import Tenants
+
         recorder.nodes = backend.nodes
         dispatcher = Dispatcher(backend, config.controller.max_batch_nodes, recorder, shared)
         tenants = Tenants(config, dispatcher) if shared else None
@@ -99,6 +104,14 @@ def running_fleet(
         stack.enter_context(registered(server.address))
         _log.info("Fleet ready", wall_seconds=round(recorder.wall_seconds, 1))
         yield RunningFleet(service, server)
+
+
+def _load_proxy() -> None:
+    """Takes seconds, for which Ray's start mostly waits."""
+    from byways.proxy import protocol, server  # noqa: F401
+
+    with contextlib.suppress(BywaysError):  # the server will raise it again
+        protocol.message_type("ifrt.proxy.IfrtRequest")
 
 
 def _open_cache(config: Config) -> Cache:

@@ -21,6 +21,7 @@ from byways.report.recorder import Recorder
 
 _TICK_WALL_SECONDS = 0.01  # how often a shared timeline hears of wall time while a tenant waits
 _IDLE_TICK_WALL_SECONDS = 1
+_GATHER_WALL_SECONDS = 0.02
 
 
 class Backend(Protocol):
@@ -75,6 +76,7 @@ class Dispatcher:
         self._ids = itertools.count(1)
         self._changed = threading.Condition()
         self._nodes: deque[tuple[int, graph.Node, Mapping[int, Parcel]]] = deque()
+        self._is_awaited = False  # whether a client waits for one of `_nodes`
         self._tickets: dict[int, _Ticket] = {}
         self.failure: Future[FleetError] = Future()  # set if the real fleet breaks
         self.restart_cause: str | None = None  # set while the script must be started again
@@ -93,7 +95,9 @@ class Dispatcher:
     ) -> None:
         with self._changed:
             self._nodes.append((tenant, node, parcels_by_host or {}))
-            self._changed.notify()
+            self._is_awaited |= isinstance(node, graph.Ticketed)
+            if self._is_awaited or len(self._nodes) == 1:
+                self._changed.notify()
 
     def ask(self, node: graph.Ticketed, tenant: int = graph.OWNER) -> Future[Outcome]:
         ticket = _Ticket()
@@ -123,6 +127,8 @@ class Dispatcher:
                     self._changed.wait_for(lambda: self._nodes, self._told_wall_ns and tick)
                 with self._sending:
                     self._send_batch()
+                with self._changed:  # a batch costs as much as many nodes, so let some gather
+                    self._changed.wait_for(lambda: self._is_awaited, _GATHER_WALL_SECONDS)
         except FleetError as error:
             self.fail(error)
         except Exception as error:
@@ -144,6 +150,7 @@ class Dispatcher:
         with self._changed:
             count = min(len(self._nodes), self._max_batch_nodes or len(self._nodes))
             batch = [self._nodes.popleft() for _ in range(count)]
+            self._is_awaited &= bool(self._nodes)
             for _, node, _ in batch:
                 if isinstance(node, graph.Wait | graph.Read) and node.ticket in self._tickets:
                     self._tickets[node.ticket].awaits_hosts = True

@@ -118,4 +118,5 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
             )
     figure.update_layout(showlegend=False, template="plotly_white", title="Simulated results")
     figure.update_yaxes(type="category", autorange="reversed")
+    figure.update_xaxes(rangemode="nonnegative")
     figure.write_html(path)

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from byways.programs.events import Event
 
-_ROWS_PER_GROUP = 20_000
+_ROWS_PER_GROUP = 2048
 _SCHEMA = pa.schema(
     [
         ("kind", pa.string()),

@@ -38,7 +38,7 @@ class Totals:
         self._fleet = fleet = config.hardware
         chosen = config.fleet.usd_per_chip_hour
         self._usd_per_chip_hour = fleet.chip.usd_per_hour if chosen is None else chosen
-        self._stalled_device_ns = 0
+        self._stalled_device_ns = self._steps = self._steps_ns = 0
         self._totals: dict[str, dict[str, _Total]] = defaultdict(lambda: defaultdict(_Total))
         self._busy_device_ns = [0] * fleet.slices
         self._metrics: dict[str, list[float | None]] = defaultdict(list)
@@ -54,7 +54,9 @@ class Totals:
         total.dcn_ns += event.dcn_ns
         total.flops += event.flops
         total.size_bytes += event.size_bytes
-        if event.kind == "compute":
+        if (event.kind, event.name, event.failed) == ("span", "step", False):
+            self._steps, self._steps_ns = self._steps + 1, self._steps_ns + duration_ns
+        elif event.kind == "compute":
             self._stalled_device_ns += (event.ici_ns + event.dcn_ns) * sum(event.devices)
             for index, devices in zip(event.slices, event.devices, strict=True):
                 self._busy_device_ns[index] += duration_ns * devices
@@ -82,8 +84,8 @@ class Totals:
 
     def _step_seconds(self, seconds: float) -> float | None:
         """The mean of the step spans, or else the time for each run of the costliest program."""
-        if steps := self._totals["span"].get("step"):
-            return steps.duration_ns / steps.runs / 1e9
+        if self._steps:
+            return self._steps_ns / self._steps / 1e9
         return next((seconds / row["runs"] for row in self._rows("compute")), None)
 
     def _rows(self, *kinds: str) -> list[dict[str, Any]]:

@@ -35,13 +35,15 @@ function visible(lane, from, to) {
   return found;
 }
 
-function eventBars(lane, row, found) {
+function eventBars(lane, row, found, seconds) {
+  const colour = (i) => COLOURS[lane.names[i] % COLOURS.length];
+  const outline = (i) => (lane.lengths[i] > seconds / 300 ? "white" : colour(i)); // so a brief one shows
   return {
     type: "bar", orientation: "h", width: 0.75, textposition: "none",
     y: found.map(() => row),
     base: found.map((i) => lane.starts[i]),
     x: found.map((i) => lane.lengths[i]),
-    marker: { color: found.map((i) => COLOURS[lane.names[i] % COLOURS.length]), line: { width: found.length < 200 ? 0.5 : 0, color: "white" } },
+    marker: { color: found.map(colour), line: { width: 0.7, color: found.map(outline) } },
     hovertext: found.map((i) => `${asText(data.names[lane.names[i]])}: ${(1e3 * lane.lengths[i]).toPrecision(4)} ms`),
     hoverinfo: "text",
   };
@@ -88,7 +90,7 @@ async function drawTimeline(lanes) {
   const [from, to] = asked[0] < asked[1] ? asked : [0, data.seconds];
   const found = lanes.map((lane) => visible(lane, from, to));
   const traces = lanes.map((lane, row) =>
-    found[row].length > MOST_BARS ? busyBand(lane, row, found[row], from, to) : eventBars(lane, row, found[row]));
+    found[row].length > MOST_BARS ? busyBand(lane, row, found[row], from, to) : eventBars(lane, row, found[row], to - from));
   const { shapes, markers } = faultMarks(lanes);
   await Plotly.react("timeline", [...traces, markers], layout(60 + 26 * lanes.length, {
     shapes, showlegend: false, barmode: "overlay", hovermode: "closest",
@@ -110,7 +112,7 @@ function drawSeries() {
   if (data.hbm.some((gib) => gib.some((used) => used > data.hbmCapacity / 4))) {
     slices.push(line("capacity", data.bins.map(() => data.hbmCapacity), { dash: "dot", color: "#d62828" }));
   }
-  const fromZero = () => layout(210, { yaxis: { rangemode: "tozero" } });
+  const fromZero = () => layout(210, { yaxis: { rangemode: "tozero", exponentformat: "none", automargin: true } });
   Plotly.newPlot("hbm", slices, fromZero(), OPTIONS);
   Plotly.newPlot("links", Object.entries(data.links).map(([name, y]) => line(name, y)), fromZero(), OPTIONS);
   const charts = data.metrics.map(({ name }) => {
