@@ -10,7 +10,7 @@ JOB = (
     "--model llama3.1-70b --seq-len 8192 --batch 3072 --pause 0 --poll 120 --hours 24 --steps 99999"
 )
 WAYS = {
-    "Elastic": "--min-slices 3 --snapshot-every 1 --checkpoint-every 100",
+    "Elastic": "--min-slices 3 --snapshot-every 2 --checkpoint-every 100",
     "Restart": "--min-slices 0 --snapshot-every 0 --checkpoint-every 5",
 }
 

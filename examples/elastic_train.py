@@ -49,7 +49,9 @@ def in_memory(state: Any, kind: str) -> Any:
 
 class Trainer:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.manager = options, Manager()
+        # A slice fails as a whole, so checking one device of each is enough, and far quicker.
+        probes = {device.slice_index: device for device in jax.devices()}
+        self.options, self.manager = options, Manager(list(probes.values()))
         self.snapshot: tuple[int, Any] | None = None  # the next step, and the state before it
         self.checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
         self.folder = Path(options.checkpoints).absolute()

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,7 @@ class Jobs:
         self.events: list[Event] = []
         self.running: dict[simpy.Process, Job] = {}
         self.arbiter: Arbiter | None = None
+        self._plan_transfer = lru_cache(64)(self._traffic_and_medium)  # a loop repeats them
         self.health.changed.callbacks.append(self._wake_all)
 
     def new_job(self, name: str, tenant: int, place: Place, launch_ns: int, hbm_bytes: int) -> Job:
@@ -126,8 +128,8 @@ class Jobs:
         return self._start(job, steps(), earlier)
 
     def transfer(self, job: Job, node: graph.Transfer, inputs: list[Input]) -> None:
-        traffic = merge_traffic(_traffic(self._fleet, move) for move in node.moves)
-        medium = self._links.medium(*traffic)
+        alike = (replace(m, source=replace(m.source, operand=0), result=0) for m in node.moves)
+        traffic, medium = self._plan_transfer(tuple(alike))
 
         def steps() -> _Steps:
             yield from self._await(job, job.launch_ns, inputs, [])
@@ -153,6 +155,10 @@ class Jobs:
             self._note(job, "upload", "upload", size_bytes=size_bytes)
 
         self._start(job, steps(), [])
+
+    def _traffic_and_medium(self, moves: tuple[graph.Move, ...]) -> tuple[tuple[Traffic, ...], str]:
+        traffic = merge_traffic(_traffic(self._fleet, move) for move in moves)
+        return traffic, self._links.medium(*traffic)
 
     def _run_gang(
         self, job: Job, price: graph.GangPrice, on_start: Callable[[int], None] | None
