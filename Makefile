@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := PYTHONDONTWRITEBYTECODE= $(BIN)/pip install --quiet --constraint constraints.txt
 TREE := build/tree
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint installs clean
 
 demo: $(VENV)/installed
 	$(BIN)/byways demo rl
@@ -22,6 +22,9 @@ lint: $(VENV)/installed-dev
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
 		--cache-dir $(CURDIR)/.mypy_cache --package byways
 	cd $(TREE) && $(abspath $(BIN))/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+
+installs:
+	PYTHON=$(PYTHON) .ci/installs
 
 clean:
 	rm -rf $(VENV) build
