@@ -48,19 +48,20 @@ _Rate = Annotated[float, IN_GBPS, Field(ge=1e-3, le=1e9)]
 _Timeout = Annotated[float, IN_SECONDS, Field(ge=1, le=1e6)]
 
 
-def _tidied(value: Any, kind: str) -> Any:
+def _tidied(key: str, value: Any, kind: str) -> Any:
     """`kind` is the text of its field's type."""
     if isinstance(value, list) and "Literal" in kind:
-        return [_tidied(item, kind) for item in value]
+        return [_tidied(key, item, kind) for item in value]
     if isinstance(value, dict) and "dict[" in kind:
-        return {str(key).lower(): _tidied(item, "int") for key, item in value.items()}
-    if (
-        isinstance(value, str)
-        and re.search(r"\bint\b", kind)
-        and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
-    ):
-        return float(value)
-    return value.strip().lower() if isinstance(value, str) and "Literal" in kind else value
+        return {str(name).lower(): _tidied(key, item, "int") for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if "Literal" in kind:
+        return int(value) if value.isdecimal() else value.strip().lower()
+    is_whole = re.search(r"\bint\b", kind)
+    if is_whole and re.fullmatch(r"\d{1,3}\.000", value):
+        raise ValueError(f"{key} is {value}, whose point may mark thousands; write it with none")
+    return float(value) if is_whole and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value) else value
 
 
 class Section(BaseModel):
@@ -74,7 +75,7 @@ class Section(BaseModel):
             return data
         kinds = {name: str(field.annotation) for name, field in cls.model_fields.items()}
         lowered = {str(key).lower(): value for key, value in data.items()}
-        return {key: _tidied(value, kinds.get(key, "")) for key, value in lowered.items()}
+        return {key: _tidied(key, value, kinds.get(key, "")) for key, value in lowered.items()}
 
 
 class RayConfig(Section):

@@ -171,6 +171,8 @@ def validated(model: type[_Model], settings: Mapping[str, Any]) -> _Model:
             if problem["type"] == "extra_forbidden":
                 near = difflib.get_close_matches(key, keys, 3) or keys
                 problems.append(f"there is no key {key!r}; valid are {', '.join(near)}")
+            elif not key:
+                problems.append(problem["msg"].removeprefix("Value error, "))
             elif problem["type"] == "missing":
                 problems.append(f"{key} is missing")
             else:

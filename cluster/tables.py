@@ -2,6 +2,8 @@
 
 import csv
 import io
+import re
+import unicodedata
 from pathlib import Path
 
 from byways.cluster.errors import ConfigError
@@ -24,13 +26,17 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
 def _rows(text: str) -> _Rows:
     """From the header on. Of the first lines, that is the first with the most names in it."""
     lines = io.StringIO(text, newline=None).readlines()
 
     def names(skipped: int, delimiter: str) -> int:
         cells = next(csv.reader([lines[skipped]], delimiter=delimiter, skipinitialspace=True))
-        return sum(cell.strip().isidentifier() for cell in cells)
+        return sum(_column_name(cell).isidentifier() for cell in cells)
 
     starts = [(i, delimiter) for i in range(min(len(lines), 20)) for delimiter in _DELIMITERS]
     skipped, delimiter = max(starts, key=lambda start: names(*start), default=(0, ","))
@@ -44,7 +50,7 @@ def read_records(path: Path) -> list[tuple[int, dict[str, str]]]:
     data = read_bytes(path)
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        rows = _rows(text)
+        rows = _rows(unicodedata.normalize("NFKC", text))
     except (UnicodeError, csv.Error) as error:
         raise ConfigError(f"{path} cannot be read as a UTF-8 CSV file: {error}") from None
     if len(rows) < 2:
@@ -53,7 +59,7 @@ def read_records(path: Path) -> list[tuple[int, dict[str, str]]]:
         raise ConfigError(
             f"{path} has {len(rows) - 1:,} rows; split it into files of {_MAX_ROWS:,}"
         )
-    names = [name.lower() for name in rows[0][1]]
+    names = list(map(_column_name, rows[0][1]))
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ConfigError(f"{path} has two columns named {repeated[0]}; remove one")
     for line, row in rows[1:]:

@@ -20,7 +20,7 @@ GBPS = {
 }
 SHARE = {"%": 0.01}
 
-_QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?) *(\S*)")
+_QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S*)")
 
 
 def quantity(text: str, units: Mapping[str, float], bare: float = 1) -> float:

@@ -1,5 +1,6 @@
 """Reads workloads from YAML files and from tables."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -56,6 +57,10 @@ class _Job(Section):
     weight_dtype: Literal["f32", "bf16", "int8"] | None = None
     vocab_tiling: _Count = 1
     scan_layers: bool = True
+
+
+_COLUMNS = {*_Job.model_fields, "chip", "topology", "measured_step_s"}
+_COLUMNS |= {f"{level}_{axis}" for level in ("ici", "dcn") for axis in AXES}
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,9 @@ def read_table(path: Path) -> list[Row]:
 
 
 def _row(cells: dict[str, str], line: int) -> Row:
+    for column in cells.keys() - _COLUMNS:  # others are ignored, but a slip must not be
+        if near := difflib.get_close_matches(column, _COLUMNS, 1, cutoff=0.85):
+            raise ConfigError(f"there is no column {column}; did you mean {near[0]}?")
     settings: dict[str, Any] = {key: cells[key] for key in cells.keys() & _Job.model_fields.keys()}
     if "tpu" not in cells:
         if not {"chip", "topology"} <= cells.keys():

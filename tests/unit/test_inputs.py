@@ -66,7 +66,7 @@ def test_a_table_reads_the_same_in_any_dialect(written, rows, delimiter, ending,
         (
             lambda path: read_table(path)[0].workload,
             "chip,topology,model,seq_len,remat\nv5e,2x2,tiny,8,full",
-            "My runs\r\n\r\nChip;Topology;Model;Seq_Len;Remat\r\nV5E;2X2;TINY;8.0;Full\r\n;;;;\r\n",
+            "My runs\r\n\r\nChip;Topology;Model;Seq Len;Remat\r\nV5E;2X2;TINY;8.0;Full\r\n;;;;\r\n",
         ),
         (
             lambda path: repr(make_scenarios("", read_yaml(path))),
@@ -98,6 +98,15 @@ def test_files_as_people_write_them(read, plain, casual, written):
 def test_what_is_ambiguous_or_too_large_is_refused(text, message, written):
     with pytest.raises(ConfigError, match=message):
         load_config(written(text))
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [("batch", "8.000", "may mark thousands"), ("batch_per_devise", "2", "mean batch_per_device")],
+)
+def test_a_table_is_not_misread_in_silence(column, cell, message, written):
+    with pytest.raises(ConfigError, match=f"line 2.*{message}"):
+        read_table(written(f"tpu,model,seq_len,{column}\nv5e-4,tiny,8,{cell}"))
 
 
 @given(st.floats(0, 1e9), st.sampled_from(list(units.SECONDS)), st.sampled_from(["", " "]))
