@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 	$(BIN)/byways demo rl
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # mypy and import-linter need the folders where they are installed: inside the package.
 lint: $(VENV)/installed-dev
@@ -21,7 +21,7 @@ lint: $(VENV)/installed-dev
 	ln -s $(abspath $(wildcard byways/*) actors cluster examples programs) $(TREE)/byways
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
 		--cache-dir $(CURDIR)/.mypy_cache --package byways
-	cd $(TREE) && $(abspath $(BIN))/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+	cd $(TREE) && $(abspath $(BIN))/lint-imports --no-logo $(CURDIR)/pyproject.toml --no-cache
 
 installs:
 	PYTHON=$(PYTHON) .ci/installs

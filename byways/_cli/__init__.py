@@ -5,6 +5,7 @@ import sys
 import typer
 
 from byways._cli import networking, results, running, serving, sizing
+from byways._launcher.working_folder import reenter_working_folder
 from byways.cluster.errors import BywaysError, ConfigError
 
 app = typer.Typer(
@@ -27,6 +28,7 @@ app.command()(serving.status)
 
 def main() -> None:
     try:
+        reenter_working_folder()
         app(prog_name="byways")
     except BywaysError as error:
         print(f"byways: error: {error}", file=sys.stderr)

@@ -12,6 +12,7 @@ import structlog
 
 from byways._launcher.ray_runtime import cluster_address, connected_ray
 from byways._launcher.registry import registered
+from byways._launcher.working_folder import unpack_on_neighbours
 from byways.cluster.config import Config
 from byways.cluster.errors import BywaysError, ConfigError, FleetError
 from byways.programs import graph
@@ -83,6 +84,8 @@ def running_fleet(
             stack.enter_context(connected_ray(config, log, meanwhile=loading.start))
             from byways.actors.fleet import RayFleet  # Ray reads its environment on import
 
+            unpack_on_neighbours(config.ray.start_timeout_wall_seconds, before=loading.join)
+            recorder.open_files()
             backend = RayFleet(config, shared)
         except BaseException as error:
             recorder.finish(None, str(error) or "interrupted while starting")

@@ -30,10 +30,9 @@ class Recorder:
         self._totals = Totals(config)
         self._files: list[EventTable | Trace] = []
         if out is not None:
-            for name in ("summary.json", "report.html"):  # they would describe another run
+            for name in ("summary.json", "report.html", "events.parquet"):  # another run's
                 (out / name).unlink(missing_ok=True)
-            self._files += [EventTable(out / "events.parquet")]
-            self._files += [Trace(out / "trace.json.gz", config.hardware)]
+        self.open_files()
         self.ledger = Ledger(config.hardware)
         self.compiles, self.faults = Compiles(), FaultLog(config.faults)
         self.tenant_device_ns: Counter[int] = Counter()
@@ -42,6 +41,15 @@ class Recorder:
         self._goodput = Goodput(config.fleet.slices)
         self._skipped_runs = self._zero_reads = 0
         self.clock_ns = self.program_runs = 0
+
+    def open_files(self) -> None:
+        """May be called again before the first event, in case the folder was removed."""
+        if self._out is not None and not (self._out / "events.parquet").exists():
+            self._out.mkdir(parents=True, exist_ok=True)
+            self._files = [
+                EventTable(self._out / "events.parquet"),
+                Trace(self._out / "trace.json.gz", self._config.hardware),
+            ]
 
     @property
     def wall_seconds(self) -> float:

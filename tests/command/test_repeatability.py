@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -37,16 +38,16 @@ def test_a_private_ray_leaves_nothing_behind(baseline):
 def test_two_ray_jobs_at_once_on_two_nodes(baseline, scripts, cluster, tmp_path):
     """One learns. The other repeats the baseline, despite the load and batches of one node."""
     one_by_one = ("--set", "controller.max_batch_nodes=1", "--out", tmp_path / "again")
-    learner = ("rl", "--tpu", "v5e-1", "--out", tmp_path / "rl", "--", "--off-policy-steps", 2)
-    jobs = [
-        cluster.submit("run", *FLEET, *one_by_one, scripts / "train.py"),
-        cluster.submit("demo", *learner),
-    ]
-    outputs = [job.communicate(timeout=280)[0] for job in jobs]
-    assert [job.returncode for job in jobs] == [0, 0], outputs
-    again, rl = (
-        json.loads((tmp_path / name / "summary.json").read_text()) for name in ("again", "rl")
-    )
+    learner = ("rl", "--tpu", "v5e-1", "--", "--off-policy-steps", 2)
+    first, started = cluster.submit("demo", *learner), ""
+    while "Fleet ready" not in started and (line := first.stdout.readline()):
+        started += line  # Ray's own unpacking of a new folder is not safe for two jobs at once
+    jobs = [cluster.submit("run", *FLEET, *one_by_one, scripts / "train.py"), first]
+    outputs = [jobs[0].communicate(timeout=200)[0], started + first.stdout.read()]
+    first.wait(10)
+    assert [job.returncode for job in jobs] == [0, 0], "".join(outputs)
+    folders = (re.search(r"Results are in (\S+);", output)[1] for output in outputs)
+    again, rl = (json.loads(Path(folder, "summary.json").read_text()) for folder in folders)
     assert len({node for part in again["slices"] for node in part["nodes"]}) == 2
     assert all(line in outputs[0] for line in baseline.stdout.splitlines())
     events = [

@@ -73,7 +73,8 @@ def test_compare_shows_gpipes_bubble_and_1f1bs_lower_peak(byways, scripts, head)
         json.loads((run.out / f"case-{i}/summary.json").read_text())["slices"] for i in range(2)
     )
     saved_bytes = 2 * 8 * 2048 * 4096 * 2  # the inputs of two layers, for one microbatch
-    assert gpipe[1]["hbm_peak_bytes"] - thrifty[1]["hbm_peak_bytes"] == (6 - 2) * saved_bytes
+    spared = (gpipe[1]["hbm_peak_bytes"] - thrifty[1]["hbm_peak_bytes"]) / saved_bytes
+    assert 6 - 2 - 0.5 <= spared <= 6 - 2  # 1F1B may be receiving the next input meanwhile
     assert "Goodput" in (run.out / "compare.html").read_text()
 
 

@@ -25,4 +25,5 @@ new = attempt(lambda: jax.device_put(weights, sampler))
 attempt(lambda: new + 1)
 attempt(lambda: jax.jit(lambda x: x + 1, donate_argnums=0)(new))
 for size in range(2**14, 2**14 + 5):
-    jax.jit(lambda x: x @ x.T)(jnp.ones((size, 2**13), jnp.bfloat16))
+    product = jax.jit(lambda x: x @ x.T)(jnp.ones((size, 2**13), jnp.bfloat16))
+print(product.max())
