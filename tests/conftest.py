@@ -9,9 +9,10 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "48"
 os.environ["PJRT_NPROC"] = "96"
-# The programs are tiny, so compiling them takes far longer than running them.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# The programs are tiny, so compiling them takes far longer than running them. With later versions,
+# the first flag makes the fleet and the reference round differently.
 if version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["TPU_SKIP_MDS_QUERY"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
