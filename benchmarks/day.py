@@ -11,7 +11,7 @@ JOB = (
 )
 WAYS = {
     "Elastic": "--min-slices 3 --snapshot-every 2 --checkpoint-every 100",
-    "Restart": "--min-slices 0 --snapshot-every 0 --checkpoint-every 5",
+    "Restart": "--min-slices 0 --snapshot-every 0 --checkpoint-every 7",  # Young's interval
 }
 
 environment = os.environ | {"ENABLE_PATHWAYS_PERSISTENCE": "1"}

@@ -6,6 +6,7 @@ arrays that JAX takes apart or puts together are only lists of references to the
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Literal
 
 from byways.cluster.faults import Fault
@@ -19,7 +20,7 @@ Operand = int | tuple[ShardRef, ...]  # a whole value, or one reference per shar
 
 
 def shard_refs(operand: Operand, shards: int) -> tuple[ShardRef, ...]:
-    return tuple((operand, i) for i in range(shards)) if isinstance(operand, int) else operand
+    return tuple(zip(repeat(operand), range(shards))) if isinstance(operand, int) else operand
 
 
 def value_ids(*operands: Operand) -> Iterator[int]:

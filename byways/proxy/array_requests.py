@@ -243,16 +243,16 @@ def _read_bytes(
 def _remapped(plan: Message, inputs: list[Array], specs: list[Spec]) -> list[list[graph.ShardRef]]:
     """Each output's shards. A remap moves nothing, so a shard is known by its device."""
     found: list[dict[int, graph.ShardRef]] = [{} for _ in specs]
+    by_device = [
+        list(zip(a.spec.devices, graph.shard_refs(a.operand, len(a.spec.devices)), strict=True))
+        for a in inputs
+    ]
     for mapping in getattr(plan, "mappings", ()):
-        array = inputs[mapping.in_array]
+        pairs = by_device[mapping.in_array]
         for span in zip(mapping.from_start, mapping.from_end, mapping.from_step, strict=True):
-            found[mapping.out_array] |= {array.spec.devices[i]: array.ref(i) for i in range(*span)}
+            found[mapping.out_array].update(pairs[slice(*span)])
     for output in plan.input_devices_for_output:
         for part in output.input_devices:
-            array, wanted = inputs[part.in_array], set(part.device_list.device_ids)
-            found[output.out_array] |= {
-                device: array.ref(i)
-                for i, device in enumerate(array.spec.devices)
-                if device in wanted
-            }
+            wanted = set(part.device_list.device_ids)
+            found[output.out_array].update(p for p in by_device[part.in_array] if p[0] in wanted)
     return [[refs[d] for d in spec.devices] for refs, spec in zip(found, specs, strict=True)]
