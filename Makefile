@@ -3,15 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := PYTHONDONTWRITEBYTECODE= $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 TREE := build/tree
 
-.PHONY: demo test lint installs clean
+.PHONY: demo test test-long lint installs clean
 
 demo: $(VENV)/installed
 	$(BIN)/byways demo rl
 
 test: $(VENV)/installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m 'not long'
+
+# One at a time, since each of these fills two cores.
+test-long: $(VENV)/installed-dev
+	$(PYTEST) -m long
 
 # mypy and import-linter need the folders where they are installed: inside the package.
 lint: $(VENV)/installed-dev

@@ -1,6 +1,7 @@
 """A running fleet behind its proxy."""
 
 import contextlib
+import importlib
 import os
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import structlog
 
 from byways._launcher.ray_runtime import cluster_address, connected_ray
 from byways._launcher.registry import registered
-from byways._launcher.working_folder import unpack_on_neighbours
+from byways._launcher.working_folder import await_neighbours, is_ray_job
 from byways.cluster.config import Config
 from byways.cluster.errors import BywaysError, ConfigError, FleetError
 from byways.programs import graph
@@ -78,14 +79,22 @@ def running_fleet(
 
     recorder = Recorder(config, options.shapes_only, options.out)
     loading = threading.Thread(target=_load_proxy, daemon=True)
+
+    def load() -> None:
+        loading.start()
+        if is_ray_job():  # Byways may be in the job's folder, which connecting can replace
+            importlib.import_module("byways.actors.fleet")
+            loading.join()
+
     with contextlib.ExitStack() as stack:
         try:
             log = options.out and options.out / "ray.log"
-            stack.enter_context(connected_ray(config, log, meanwhile=loading.start))
+            stack.enter_context(connected_ray(config, log, meanwhile=load))
             from byways.actors.fleet import RayFleet  # Ray reads its environment on import
 
-            unpack_on_neighbours(config.ray.start_timeout_wall_seconds, before=loading.join)
-            recorder.open_files()
+            if is_ray_job():
+                await_neighbours(config.ray.start_timeout_wall_seconds)
+                recorder.open_files()
             backend = RayFleet(config, shared)
         except BaseException as error:
             recorder.finish(None, str(error) or "interrupted while starting")

@@ -1,7 +1,6 @@
 """The working folder of a Ray job can be replaced while the job starts."""
 
 import os
-from collections.abc import Callable
 
 import psutil
 
@@ -20,19 +19,23 @@ def reenter_working_folder() -> None:
             raise ConfigError("the working folder was removed; change to one that exists") from None
 
 
-def unpack_on_neighbours(timeout_wall_seconds: float, before: Callable[[], None]) -> None:
-    """Has this machine's other Ray nodes replace the folder now, while nothing imports from it."""
+def is_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def await_neighbours(timeout_wall_seconds: float) -> None:
+    """This machine's other Ray nodes replace the folder when a driver connects. Waits for them."""
     import ray
 
     from byways.actors import calls
 
-    context = ray.get_runtime_context()
     addresses = {n["NodeID"]: n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"]}
-    own = addresses.pop(context.get_node_id(), None)
-    neighbours = [node for node, address in addresses.items() if address == own]
-    for node in neighbours if context.runtime_env.get("working_dir") else ():
-        before()
-        task = ray.remote(lambda: None).options(num_cpus=0, label_selector=calls.on_node(node))
-        key = "ray.start_timeout_wall_seconds"
-        calls.results({f"Ray node {node}": task.remote()}, timeout_wall_seconds, key)
+    own = addresses.pop(ray.get_runtime_context().get_node_id(), None)
+    task = ray.remote(lambda: None)
+    refs = {
+        f"Ray node {node}": task.options(num_cpus=0, label_selector=calls.on_node(node)).remote()
+        for node, address in addresses.items()
+        if address == own
+    }
+    calls.results(refs, timeout_wall_seconds, "ray.start_timeout_wall_seconds")
     reenter_working_folder()

@@ -58,6 +58,7 @@ def test_three_slices_then_two_then_three(byways, head, fault_free_norm):
     assert run.summary["unfired_faults"] == ["slice-down slice=0 step=99"]
 
 
+@pytest.mark.long
 def test_many_controllers_restart_from_the_checkpoint_on_a_spare(byways, head, fault_free_norm):
     settings = ("--set", "controller.mode=multi", "--set", "recovery.spare_slices=1")
     fault = ("--fault", "slice-down slice=2 step=30")
@@ -69,6 +70,7 @@ def test_many_controllers_restart_from_the_checkpoint_on_a_spare(byways, head, f
     assert seconds["WASTED_PROGRESS_FROM_DISRUPTION"] == pytest.approx(50, abs=0.5)
 
 
+@pytest.mark.long
 def test_real_hosts_are_killed_and_frozen(byways, fault_free_norm):
     run = byways(*ELASTIC, "--set", "ray.heartbeat_timeout_wall_seconds=6", *JOB)
     hosts = run.until_printed("from step 0").actors("Host")
@@ -103,6 +105,7 @@ def test_a_sweep_gives_a_replay_command_and_hopeless_polling_ends(byways, script
     assert "slice 0 will never return" in (run.out / "seed-1/output.txt").read_text()
 
 
+@pytest.mark.long
 def test_a_lost_ray_node(byways, scripts, cluster):
     cluster.toggle_third_node()
     fleet = ("--tpu", "v5e-1", "--slices", 3)

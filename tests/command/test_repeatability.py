@@ -35,6 +35,7 @@ def test_a_private_ray_leaves_nothing_behind(baseline):
     assert baseline.processes == []
 
 
+@pytest.mark.long
 def test_two_ray_jobs_at_once_on_two_nodes(baseline, scripts, cluster, tmp_path):
     """One learns. The other repeats the baseline, despite the load and batches of one node."""
     one_by_one = ("--set", "controller.max_batch_nodes=1", "--out", tmp_path / "again")

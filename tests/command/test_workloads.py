@@ -40,6 +40,7 @@ def test_rl_with_no_lag_equals_the_synchronous_loop(byways, head):
     }
 
 
+@pytest.mark.long
 def test_compare_shows_gpipes_bubble_and_1f1bs_lower_peak(byways, scripts, head):
     fleet = (
         "--tpu",
@@ -119,6 +120,7 @@ def test_breakpoint_and_status_while_the_script_is_stopped(byways, head, tmp_pat
     assert run.finish().stdout.endswith("(Pdb) 41\n(Pdb) on\n")
 
 
+@pytest.mark.long
 def test_ray_data_feeds_training(byways, head):
     run = byways("demo", "ray-data", "--tpu", "v5e-1", environment=head).finish()
     losses = run.summary["metrics"]["loss"]

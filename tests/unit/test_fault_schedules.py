@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.long
 def test_a_few_seeded_schedules(request):
     script = request.config.rootpath / "benchmarks/fault_schedules.py"
     run = subprocess.run([sys.executable, script, "2"], capture_output=True, text=True, timeout=280)

@@ -10,6 +10,7 @@ import byways
 
 x = jnp.arange(4.0)
 byways.record("total", x.sum())
+byways.sleep(0)  # waits for the controller, which then has the value
 print("recorded", flush=True)
 if sys.argv[1] == "raise":
     raise KeyError("the script's own")
