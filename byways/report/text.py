@@ -96,5 +96,5 @@ def _table(summary: Mapping[str, Any]) -> Table:
             )
         if rest := rows[_MAX_ROWS:]:
             runs, total = (sum(row[name] for row in rest) for name in ("runs", "total_seconds"))
-            table.add_row(f"{len(rest)} other {key}", f"{runs:,}", "", duration(total))
+            table.add_row(f"other {key} ({len(rest)})", f"{runs:,}", "", duration(total))
     return table
