@@ -60,6 +60,9 @@ def test_two_ray_jobs_at_once_on_two_nodes(baseline, scripts, cluster, tmp_path)
     assert max(rl["metrics"]["reward"][:5]) < 0.3 < 0.8 < min(rl["metrics"]["reward"][-5:])
     assert max(rl["metrics"]["staleness"]) == 2
     assert all(part["busy_fraction"] > 0 for part in rl["slices"])
+    assert f"ray={cluster.environment['RAY_ADDRESS']}" in outputs[1]
+    assert {"jit_extend", "jit_score", "jit_train_step"} <= {c["name"] for c in rl["computations"]}
+    assert rl["transfers"][0]["name"] == "DCN copy"
 
 
 def test_the_results_agree_with_each_other(baseline):

@@ -75,7 +75,7 @@ def test_compare_shows_gpipes_bubble_and_1f1bs_lower_peak(byways, scripts, head)
     )
     saved_bytes = 2 * 8 * 2048 * 4096 * 2  # the inputs of two layers, for one microbatch
     spared = (gpipe[1]["hbm_peak_bytes"] - thrifty[1]["hbm_peak_bytes"]) / saved_bytes
-    assert 6 - 2 - 0.5 <= spared <= 6 - 2  # 1F1B may be receiving the next input meanwhile
+    assert spared == 6 - 2 - 0.5  # at its peak, 1F1B holds one layer's input more
     assert "Goodput" in (run.out / "compare.html").read_text()
 
 

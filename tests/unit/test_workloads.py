@@ -30,13 +30,15 @@ def estimate(tmp_path):
     return run
 
 
-def test_every_fifth_published_training_run(request, tmp_path):
-    """`benchmarks/accuracy.py` has them all."""
+@pytest.mark.parametrize(
+    ("stride", "count"), [(5, 10), pytest.param(1, 52, marks=pytest.mark.long)]
+)
+def test_the_published_training_runs(stride, count, request, tmp_path):
     lines = (request.config.rootpath / "benchmarks/data/training-runs.csv").read_text().splitlines()
-    (tmp_path / "runs.csv").write_text("\n".join(lines[::5]))
+    (tmp_path / "runs.csv").write_text("\n".join(lines[::stride]))
     rows = json.loads(byways("estimate", "--table", tmp_path / "runs.csv", "--json"))
     errors = [abs(row["step_seconds"] / row["measured_seconds"] - 1) for row in rows]
-    assert len(errors) == 10
+    assert len(errors) == count
     assert statistics.mean(errors) <= 0.05
     assert max(errors) <= 0.2
     assert all(row["hbm_peak_bytes"] < row["hbm_capacity_bytes"] for row in rows)
