@@ -89,20 +89,14 @@ class Ledger:
             return result, need_bytes, ""
         held = [buffer for where, buffer in list(self._held.values()) if device in where]
         lines = map(buffer_text, largest([*held, *demand.results, *demand.temporaries]))
-        return (
-            result,
-            need_bytes,
-            (
-                f"{demand.name} needs {size_text(need_bytes)} of HBM on device {device}, which has "
-                f"{size_text(capacity_bytes)}: {size_text(self._used_bytes[device])} for live "
-                "arrays, "
-                f"{size_text(extra_bytes)} for results and about "
-                f"{size_text(demand.temporary_bytes)} "
-                "for temporaries. Shard further, donate or delete arrays, shrink the batch or "
-                "remat "
-                "more. The largest buffers:\n" + "\n".join(lines)
-            ),
+        reason = (
+            f"{demand.name} needs {size_text(need_bytes)} of HBM on device {device}, which has "
+            f"{size_text(capacity_bytes)}: {size_text(self._used_bytes[device])} for live arrays, "
+            f"{size_text(extra_bytes)} for results and about {size_text(demand.temporary_bytes)} "
+            "for temporaries. Shard further, donate or delete arrays, shrink the batch or remat "
+            "more. The largest buffers:\n" + "\n".join(lines)
         )
+        return result, need_bytes, reason
 
     def used_bytes(self) -> list[int]:
         """Of each device, now."""

@@ -1,9 +1,10 @@
 """The same work as timed.py, on plain Ray actors, under the same private Ray."""
 
-import statistics
 import subprocess
 import sys
 import time
+
+from timing import median_seconds
 
 from byways._launcher.ray_runtime import connected_ray
 from byways.cluster.config import Config
@@ -28,23 +29,14 @@ class Worker:
         return float(jax.jit(lambda x: x + 1)(1.0))
 
 
-def median_seconds(work, runs):
-    def once():
-        start = time.monotonic()
-        ray.get(work())
-        return time.monotonic() - start
-
-    return statistics.median([once() for _ in range(runs + 1)][1:])
-
-
 def chain():
     worker = Actor.remote()
-    return median_seconds(lambda: [worker.add.remote() for _ in range(3000)][-1], 3) / 3000
+    return median_seconds(lambda: ray.get([worker.add.remote() for _ in range(3000)][-1]), 3) / 3000
 
 
 def copy():
     sender, receiver = Actor.remote(), Actor.remote()
-    return median_seconds(lambda: receiver.take.remote(sender.give.remote()), 9)
+    return median_seconds(lambda: ray.get(receiver.take.remote(sender.give.remote())), 9)
 
 
 def first():

@@ -1,21 +1,12 @@
 """Prints the wall seconds of each named piece of work, on whichever backend JAX has."""
 
-import statistics
 import sys
 import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-
-def median_seconds(work, runs):
-    def once():
-        start = time.monotonic()
-        jax.block_until_ready(work())
-        return time.monotonic() - start
-
-    return statistics.median([once() for _ in range(runs + 1)][1:])
+from timing import median_seconds
 
 
 def chain():
@@ -25,7 +16,7 @@ def chain():
         x = first
         for _ in range(3000):
             x = step(x)
-        return x
+        x.block_until_ready()
 
     return median_seconds(work, 3) / 3000
 
@@ -43,20 +34,19 @@ def train():
         return [w - 0.1 * g for w, g in zip(weights, grads, strict=True)]
 
     def work():
-        state[:] = step(state, x)
-        return state
+        state[:] = jax.block_until_ready(step(state, x))
 
     return median_seconds(work, 40)
 
 
 def copy():
-    def once():
-        x = jnp.ones(2**27, jnp.bfloat16).block_until_ready()  # anew, or its bytes would be there
-        start = time.monotonic()
-        jax.device_put(x, jax.devices()[-1]).block_until_ready()
-        return time.monotonic() - start
+    def fresh():  # or its bytes would be there already
+        return [jnp.ones(2**27, jnp.bfloat16).block_until_ready()]
 
-    return statistics.median([once() for _ in range(10)][1:])
+    def work(x):
+        jax.device_put(x, jax.devices()[-1]).block_until_ready()
+
+    return median_seconds(work, 9, fresh)
 
 
 def first():

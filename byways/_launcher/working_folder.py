@@ -14,7 +14,7 @@ def reenter_working_folder() -> None:
         os.getcwd()
     except FileNotFoundError:
         try:
-            os.chdir(psutil.Process().cwd().removesuffix(" (deleted)"))
+            os.chdir(psutil.Process().cwd())  # which still knows its path
         except (OSError, psutil.Error):
             raise ConfigError("the working folder was removed; change to one that exists") from None
 

@@ -51,7 +51,7 @@ class Work:
 
 
 def is_modelled(op: Op) -> bool:
-    return op.kind in _MODELLED or _name(op) in _SORTS or bool(op.attributes.get("cost_estimate"))
+    return op.kind in _MODELLED or _name(op) in _SORTS or "cost_estimate" in op.attributes
 
 
 def work_of(kernel: Kernel, chip: Chip, in_hbm: Callable[[Tensor], bool]) -> Work:

@@ -142,9 +142,8 @@ class _Reader:
         if kind == "custom_call":
             kind = _custom_call_kind(found)
             if "kernel_name" in attributes and "cost_estimate" not in found:
-                found["cost_estimate"] = splash_cost(
-                    attributes["kernel_name"].value, inputs, outputs
-                )
+                cost = splash_cost(attributes["kernel_name"].value, inputs, outputs)
+                found |= {"cost_estimate": cost} if cost else {}
         elif kind == "dot_general":
             kind = _dot_kind(found, inputs)
         if not blocks and kind != "custom_call":  # XLA computes the same thing only once

@@ -1,0 +1,15 @@
+"""How Byways and its baselines are both timed."""
+
+import statistics
+import time
+
+
+def median_seconds(work, runs, prepare=tuple):
+    """After one run to warm up. `prepare` makes each run's arguments, and is not timed."""
+
+    def once():
+        arguments, start = prepare(), time.monotonic()
+        work(*arguments)
+        return time.monotonic() - start
+
+    return statistics.median([once() for _ in range(runs + 1)][1:])
