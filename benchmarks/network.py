@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from byways._net.commands import measure
-from byways._net.scenario import read_table
+from byways._net.scenario import make_scenarios, read_table
 from byways.cluster.network.transports import TRANSPORTS
 
 ROWS = read_table(Path(__file__).parent / "data" / "htsim-runs.csv", "packet")
@@ -23,6 +23,30 @@ HTSIM_OPTIONS = (
     "-sender_cc_only -sender_cc_algo nscc -mtu 4160 -q 29 -ecn 6 24 -load_balancing_algo bitmap "
     "-paths 128 -strat ecmp_host -linkspeed 100000 -end 50000"
 )
+
+PERMUTATION = {"hosts": 32, "hosts_per_leaf": 8, "spines": 8, "pattern": "permutation", "seeds": 3}
+SLOW_LINKS = {  # none of these was used to fit the flow level
+    "a spine 4x slow, 256 MB": ("spine=0 factor=4", {"flow_bytes": "256MB"}),
+    "a spine 3x slow, 400 Gb/s": ("spine=2 factor=3", {"link_gbps": 400, "flow_bytes": "64MB"}),
+    "a spine 8x slow for a while": ("spine=0 factor=8 at=300us for=600us", {}),
+    "a link 5x slow, all-to-all": (
+        "leaf=0 spine=0 factor=5",
+        {"hosts": 8, "hosts_per_leaf": 4, "spines": 4, "pattern": "all_to_all"},
+    ),
+    "a spine of two 5x slow, one flow": (
+        "spine=0 factor=5",
+        {"spines": 2, "pattern": None, "flows": [{"src": 0, "dst": 31}]},
+    ),
+    "a spine 20x slow, ring": (
+        "spine=0 factor=20",
+        {"hosts": 16, "hosts_per_leaf": 2, "spines": 4, "pattern": "ring"},
+    ),
+}
+
+
+def flow_error(scenario):
+    packet, flow = (measure(replace(scenario, level=x))[0] for x in ("packet", "flow"))
+    return flow["fct_max_us"] / packet["fct_max_us"] - 1
 
 
 def accuracy():
@@ -38,10 +62,11 @@ def accuracy():
             mrc = replace(scenario.setup, transport=TRANSPORTS["mrc"])
             variants.append(replace(scenario, setup=mrc))
         for one in variants:
-            packet, flow = (
-                measure(replace(one, level=x))[0]["fct_max_us"] for x in ("packet", "flow")
-            )
-            apart[scenario.name][one.setup.transport.name] = flow / packet - 1
+            apart[scenario.name][one.setup.transport.name] = flow_error(one)
+    for name, (fault, keys) in SLOW_LINKS.items():
+        faulty = {"faults": [f"link-slow {fault}"], "transport": list(TRANSPORTS)}
+        for one in make_scenarios(name, PERMUTATION | keys | faulty):
+            apart[name][one.setup.transport.name] = flow_error(one)
     print("| Transport | Rows | Furthest outside htsim's range |\n|---|---|---|")
     for transport, errors in outside.items():
         print(f"| `{transport}` | {len(errors)} | {max(errors):.1%} |")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from byways.cluster.network.fluid_routes import Routes, route
+from byways.cluster.network.fluid_spraying import over_slow_links
 from byways.cluster.network.impairments import change_times, link_state
 from byways.cluster.network.workload import Results, Setup, Transfers
 from byways.cluster.topology import Floats, Ints
@@ -64,7 +65,8 @@ def simulate(setup: Setup, transfers: Transfers) -> Results:
         if now >= reroute:
             state = link_state(fabric, transport, setup.faults, now)
             routes = route(setup, state, transfers.sources, transfers.targets, size_bytes)
-            reroute = next((time for time in changes if time > now), math.inf)
+            spraying = over_slow_links(setup, state, transfers.sources, transfers.targets)
+            routed, reroute = now, next((time for time in changes if time > now), math.inf)
         awake = running & (wakes <= now)
         stalls[awake & ~routes.blocked] = math.nan
         stalls[awake & routes.blocked & np.isnan(stalls)] = now
@@ -75,10 +77,15 @@ def simulate(setup: Setup, transfers: Transfers) -> Results:
             stalls[waiting] + retries[np.searchsorted(retries, now - stalls[waiting] + 1e-9)]
         )
         moving = awake & ~routes.blocked & ~given_up
-        rates = _rates(routes, moving, size_bytes, transport.is_roce, rounding)
+        if stepping := spraying if moving.any() else None:
+            rates = np.maximum(stepping.step(moving) / size_bytes, 1e-30 * moving)
+        else:
+            rates = _rates(routes, moving, size_bytes, transport.is_roce, rounding)
         finishes = now + np.divide(left, rates, out=np.full(count, math.inf), where=moving)
         until = min(
-            finishes.min() * (1 + rounding),
+            now + stepping.step_seconds(now - max(routed, wakes[moving].max()))
+            if stepping
+            else finishes.min() * (1 + rounding),
             reroute,
             wakes[running & (wakes > now)].min(initial=math.inf),
         )

@@ -64,10 +64,8 @@ def _pooled(
     return links.reshape(len(links), -1), shares.reshape(len(links), -1), ~usable.any(axis=1)
 
 
-def _hashed(
-    setup: Setup, state: LinkState, sources: Ints, targets: Ints
-) -> tuple[Ints, Floats, NDArray[np.bool_]]:
-    """Each entropy value keeps to its path, or to the next one that routing has not withdrawn."""
+def entropy_links(setup: Setup, state: LinkState, sources: Ints, targets: Ints) -> Ints:
+    """By flow, entropy value and hop: its own path, or the next that routing has not withdrawn."""
     fabric, transport = setup.fabric, setup.transport
     planes, paths = entropy_paths(fabric, transport, flow_keys(sources, targets), setup.seed)
     near, far, planes = np.broadcast_arrays(sources[:, None], targets[:, None], planes)
@@ -77,6 +75,15 @@ def _hashed(
             break
         others = (paths[gone] + offset) % fabric.paths_per_plane
         links[gone] = fabric.path_links(near[gone], far[gone], planes[gone], others)
+    return links
+
+
+def _hashed(
+    setup: Setup, state: LinkState, sources: Ints, targets: Ints
+) -> tuple[Ints, Floats, NDArray[np.bool_]]:
+    """Each working entropy value carries an equal share."""
+    fabric, transport = setup.fabric, setup.transport
+    links = entropy_links(setup, state, sources, targets)
     used = links >= 0
     arrives = np.where(used, 1 - state.loss[links], 1).prod(axis=2)
     copies = 1 / np.maximum(arrives.sum(axis=1, keepdims=True), 1e-12) * (arrives > 0)

@@ -12,6 +12,13 @@ from byways.cluster.topology import Ints
 TransportName = Literal["mrc", "spray_nscc", "spray_oblivious_nscc", "ecmp_nscc", "ecmp_roce_pfc"]
 
 CONTROL_BYTES = 64  # of an ACK, a probe or a trimmed packet
+
+# NSCC's, as in htsim. Both levels use them.
+ACK_BYTES = 16_384
+WINDOW_RTTS, TARGET_RTTS = 1.5, 0.75
+REFERENCE_BYTES, REFERENCE_DELAY_NS = 150_000, 12_000  # the gains are for a network with these
+PROPORTIONAL_GAIN, IDLE_GAIN, DECREASE_GAIN = 4, 0.15, 0.8
+
 _TIMEOUT_RTTS = 7.8  # as in htsim
 _FIXED_RETRIES = 7
 _DOUBLING_RETRIES = 17
@@ -56,14 +63,25 @@ class Transport:
         switching = 2e-6 * fabric.switch_latency_us * (link_hops - 1)
         return link_hops * (2e-6 * fabric.link_latency_us + sending) + switching
 
+    def longest_round_trip_seconds(self, fabric: Fabric) -> float:
+        return float(self.round_trip_seconds(fabric, max(fabric.most_switch_hops + 1, 4)))
+
+    def queue_sizes(self, fabric: Fabric) -> tuple[float, float, float]:
+        """In bytes: a healthy link's whole queue, and where its marks begin and become certain."""
+        in_flight_bytes = self.longest_round_trip_seconds(fabric) * fabric.link_gbps * 1e9 / 8
+        product_bytes = max(in_flight_bytes, 8 * self.packet_bytes)
+        return (
+            self.queue_bytes or product_bytes,
+            self.ecn_min_bytes or 0.2 * product_bytes,
+            self.ecn_max_bytes or 0.8 * product_bytes,
+        )
+
     def retry_seconds(self, fabric: Fabric) -> tuple[float, ...]:
         """When a stalled flow tries again, from the start of the stall. At the last, it fails."""
         if self.is_roce:
             timeouts = [self.roce_timeout_seconds] * (_FIXED_RETRIES + 1)
         else:
-            base = _TIMEOUT_RTTS * self.round_trip_seconds(
-                fabric, max(fabric.most_switch_hops + 1, 4)
-            )
+            base = _TIMEOUT_RTTS * self.longest_round_trip_seconds(fabric)
             timeouts = [base] * _FIXED_RETRIES + [
                 base * 2**i for i in range(1, _DOUBLING_RETRIES + 1)
             ]

@@ -14,9 +14,13 @@ from byways import BywaysError
 from byways._cli import app
 from byways._net.commands import measure, simulator
 from byways._net.scenario import make_scenarios, read_table
+from byways.cluster.config import Config
+from byways.cluster.faults import parse_fault
 from byways.cluster.network.impairments import link_state
+from byways.cluster.network.links import Traffic
 from byways.cluster.network.packets import srv6, state
 from byways.cluster.network.packets.build import build
+from byways.cluster.network.sharing import SharedNetwork
 from byways.cluster.network.torus import Torus, ring_slowdown
 
 SMALL = {"hosts": 8, "hosts_per_leaf": 2, "spines": 3, "flow_bytes": 300_000}
@@ -42,7 +46,17 @@ def test_the_slowest_flow_is_near_htsims(request):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"radix": 16, "planes": 4, "hosts": 32}, {"radix": 4, "tiers": 3, "transport": "ecmp_nscc"}],
+    [
+        {"radix": 16, "planes": 4, "hosts": 32},
+        {"radix": 4, "tiers": 3, "transport": "ecmp_nscc"},
+        {"radix": 16, "hosts": 32, "faults": ["link-slow spine=1 factor=5"]},
+        {
+            "radix": 16,
+            "hosts": 32,
+            "faults": ["link-slow spine=1 factor=3"],
+            "transport": "spray_oblivious_nscc",
+        },
+    ],
 )
 def test_the_flow_level_is_near_the_packet_level(keys):
     packet, flow = (
@@ -50,6 +64,18 @@ def test_the_flow_level_is_near_the_packet_level(keys):
         for level in ("packet", "flow")
     )
     assert flow["fct_max_us"] == pytest.approx(packet["fct_max_us"], rel=0.1)
+
+
+def test_a_job_feels_a_slow_link_as_the_packet_level_does():
+    def copy_ns(level, *faults):
+        keys = {"level": level, "spines": 2, "planes": 1}
+        config = Config(fleet={"tpu": "v6e-8", "slices": 2}, network=keys)
+        copy = Traffic(np.arange(8), np.arange(8, 16), np.full(8, 64e6))
+        return SharedNetwork(config).advance(0, {0: (copy,)}, [*map(parse_fault, faults)]).time_ns
+
+    slow = "link-slow spine=0 factor=5"
+    assert copy_ns("flow", slow) == pytest.approx(copy_ns("packet", slow), rel=0.1)
+    assert copy_ns("flow", slow) > 1.2 * copy_ns("flow")
 
 
 def test_the_published_builds():

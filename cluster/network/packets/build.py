@@ -6,9 +6,14 @@ import numpy as np
 
 from byways.cluster.errors import ConfigError
 from byways.cluster.network.fabric import Fabric
-from byways.cluster.network.packets import events, nscc, paths, srv6, state
+from byways.cluster.network.packets import events, paths, srv6, state
 from byways.cluster.network.packets.state import NONE, Sim
-from byways.cluster.network.transports import entropy_paths
+from byways.cluster.network.transports import (
+    REFERENCE_BYTES,
+    TARGET_RTTS,
+    WINDOW_RTTS,
+    entropy_paths,
+)
 from byways.cluster.network.workload import Setup, Transfers, flow_keys
 
 MAX_LINKS = 2**21
@@ -36,7 +41,7 @@ def build(setup: Setup, transfers: Transfers) -> Sim:
         fabric, fabric.link_hops(transfers.sources, transfers.targets)
     )
     window = np.maximum(
-        1.5 * base_rtt * fabric.planes * fabric.link_gbps / 8, transport.packet_bytes
+        WINDOW_RTTS * base_rtt * fabric.planes * fabric.link_gbps / 8, transport.packet_bytes
     )
     entries = np.minimum(
         2 ** np.ceil(np.log2(packets + 1)), 1 if transport.is_roce else _WINDOW_PACKETS
@@ -101,7 +106,7 @@ def _fill(records: Any, **fields: Any) -> None:
 
 def _globals(setup: Setup, flows: int, slots: int) -> Any:
     fabric, transport, g = setup.fabric, setup.transport, np.zeros(1, state.GLOBALS)
-    rtt = 1e9 * transport.round_trip_seconds(fabric, max(fabric.most_switch_hops + 1, 4))
+    rtt = 1e9 * transport.longest_round_trip_seconds(fabric)
     copied = ("planes", "hosts", "hosts_per_leaf", "leaves_per_pod", "spines", "links_per_plane")
     _fill(g, **{name: getattr(fabric, name) for name in copied})
     settings = ("ecn_skips", "trim_skips", "most_skips", "ecn_on_last_hop")
@@ -112,8 +117,8 @@ def _globals(setup: Setup, flows: int, slots: int) -> Any:
         hop_delay=1e3 * fabric.link_latency_us,
         switch_delay=1e3 * fabric.switch_latency_us,
         network_rtt=rtt,
-        target_delay=0.75 * rtt,
-        scale=rtt * fabric.planes * fabric.link_gbps / 8 / nscc.REFERENCE_BYTES,
+        target_delay=TARGET_RTTS * rtt,
+        scale=rtt * fabric.planes * fabric.link_gbps / 8 / REFERENCE_BYTES,
         random=np.random.default_rng(setup.seed).integers(1, 2**63),
         free_head=NONE,
         unfinished=flows,

@@ -1,8 +1,13 @@
 """NSCC, Ultra Ethernet's congestion control, with the constants of its reference simulator."""
 
 from byways.cluster.network.packets.state import Record, compiled
+from byways.cluster.network.transports import (
+    DECREASE_GAIN,
+    IDLE_GAIN,
+    PROPORTIONAL_GAIN,
+    REFERENCE_DELAY_NS,
+)
 
-REFERENCE_BYTES, REFERENCE_DELAY = 150_000, 12_000  # `scale` is 1 on a network with these
 _CALM_DELAY = 1000
 
 
@@ -23,15 +28,17 @@ def on_ack(g: Record, flow: Record, size: int, marked: bool, delay: float) -> No
         if flow.calm_bytes > flow.window:
             flow.window += 0.25 * g.scale * size
         else:
-            flow.credit += 4 * step * size * (target - delay) / REFERENCE_DELAY
+            flow.credit += PROPORTIONAL_GAIN * step * size * (target - delay) / REFERENCE_DELAY_NS
     elif delay >= target:
         flow.calm_bytes = 0
         if flow.mean_delay > target and g.now - flow.decrease_time > flow.base_rtt:
-            flow.window *= max(0.5, 1 - 0.8 * (flow.mean_delay - target) / flow.mean_delay)
+            flow.window *= max(
+                0.5, 1 - DECREASE_GAIN * (flow.mean_delay - target) / flow.mean_delay
+            )
             flow.decrease_time = g.now
     overdue = g.now - flow.adjust_time > g.network_rtt
     if overdue or flow.unadjusted_bytes > 8 * g.payload:
-        flow.window += flow.credit / flow.window + 0.15 * step * overdue
+        flow.window += flow.credit / flow.window + IDLE_GAIN * step * overdue
         flow.credit = flow.unadjusted_bytes = 0
         flow.adjust_time = g.now if overdue else flow.adjust_time
     _bound(g, flow)

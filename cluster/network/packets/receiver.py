@@ -14,9 +14,8 @@ from byways.cluster.network.packets.state import (
     Sim,
     compiled,
 )
-from byways.cluster.network.transports import CONTROL_BYTES
+from byways.cluster.network.transports import ACK_BYTES, CONTROL_BYTES
 
-_ACK_BYTES = 16_384  # as in htsim
 _BITMAP_BITS = 64
 
 
@@ -71,7 +70,7 @@ def _receive_in_any_order(sim: Sim, flow: Record, index: int) -> None:
     flow.last_plane, flow.last_path = packet.plane, packet.path
     last = psn == flow.packets - 1 or flow.requested  # any that the last overtook must not wait
     flow.requested = last
-    if packet.wants_ack or packet.marked or last or psn == 0 or flow.unacked_bytes >= _ACK_BYTES:
+    if packet.wants_ack or packet.marked or last or psn == 0 or flow.unacked_bytes >= ACK_BYTES:
         _sack(sim, flow, index)
     else:
         events.release(sim, index)

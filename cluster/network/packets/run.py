@@ -69,14 +69,11 @@ def _apply(setup: Setup, sim: Sim, seconds: float) -> None:
     """A slow link's queue holds as much time as a fast one's."""
     fabric, transport, ports = setup.fabric, setup.transport, sim.ports
     links = link_state(fabric, transport, setup.faults, seconds)
-    product_bytes = max(
-        sim.globals["network_rtt"][0] * fabric.link_gbps / 8, 8 * transport.packet_bytes
-    )
     ports["ns_per_byte"], ports["loss"] = 8 / fabric.link_gbps / links.speed, links.loss
-    queue_bytes = (transport.queue_bytes or product_bytes) * links.speed
+    queue_bytes, ports["ecn_min"], ports["ecn_max"] = np.outer(
+        transport.queue_sizes(fabric), links.speed
+    )
     ports["queue_limit"] = np.maximum(queue_bytes, 2 * transport.packet_bytes)
-    ports["ecn_min"] = (transport.ecn_min_bytes or 0.2 * product_bytes) * links.speed
-    ports["ecn_max"] = (transport.ecn_max_bytes or 0.8 * product_bytes) * links.speed
     sim.globals["route_epoch"] += (ports["withdrawn"] != links.withdrawn).any()
     ports["withdrawn"] = links.withdrawn
     planes = np.arange(fabric.planes)[:, None]

@@ -1,0 +1,165 @@
+"""The flow level for flows that spray over a slow link, where max-min shares do not hold.
+
+The slow link's queue fills, marks and trims. Senders skip its entropy values for a while, resend
+what it trimmed on others, and shrink their windows. This follows the packet level's rules with
+averages in place of packets. Times are in the network's round trips, and sizes in what a healthy
+link sends in one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byways.cluster.network import transports
+from byways.cluster.network.fluid_routes import entropy_links
+from byways.cluster.network.impairments import LinkState
+from byways.cluster.network.workload import Setup
+from byways.cluster.topology import Floats, Ints
+
+MAX_VALUES = 2**17  # entropy values of all flows; with more, they get max-min shares
+
+# Fitted to the packet level: the share of a link between switches that these flows can fill, and
+# the standard deviation of a busy link's queue.
+_FILL = 0.9
+_JITTER_PACKETS = 8
+
+_QUARTERS = np.array([-1.15, -0.32, 0.32, 1.15])[:, None]  # the normal distribution's odd octiles
+_STEP_RTTS = 0.5
+_STEPS_PER_AGE = 500  # a long transfer has settled, so its steps stand for ever more time
+
+
+@dataclass(frozen=True)
+class _Signals:
+    """What becomes of the packets that are sent on each path."""
+
+    reach: Floats  # by hop too: the share that gets past it
+    marked: Floats
+    delay: Floats
+    skips: Floats  # the turns that its entropy value then misses
+
+
+class Spraying:
+    """Flow `flows[i]` has `values[i]` entropy values on the path `links[i]`."""
+
+    def __init__(
+        self, setup: Setup, state: LinkState, flows: Ints, links: Ints, values: Ints
+    ) -> None:
+        fabric, self._transport = setup.fabric, setup.transport
+        self._rtt_seconds = self._transport.longest_round_trip_seconds(fabric)
+        self._unit_bytes = self._rtt_seconds * fabric.link_gbps * 1e9 / 8
+        self._packet = self._transport.packet_bytes / self._unit_bytes
+        self._limit, *self._ecn = np.array(self._transport.queue_sizes(fabric)) / self._unit_bytes
+        self._growth = self._transport.payload_bytes * fabric.planes / transports.REFERENCE_BYTES
+
+        self._flows, self._values = flows, values
+        self._arrives = np.where(links >= 0, 1 - state.loss[links], 1).prod(axis=1)
+        nics, self._nic = np.unique(links[:, 0], return_inverse=True)
+        self._nic_speed = state.speed[nics]
+        ids, hops = np.unique(links[:, 1:].T, return_inverse=True)
+        self._hops = hops.reshape(5, -1)
+        inner = ids % fabric.links_per_plane >= 2 * fabric.hosts
+        self._capacity = np.where(ids >= 0, state.speed[ids] * np.where(inner, _FILL, 1), np.inf)
+        self._lane = flows * fabric.planes + links[:, 0] // fabric.links_per_plane
+        self._lane_values = np.bincount(self._lane, values)[self._lane]
+        self._lane_share = self._lane_values / self._by_flow(values)[flows]
+
+        self._base = np.zeros(flows.max() + 1)
+        self._base[flows] = self._transport.round_trip_seconds(fabric, (links >= 0).sum(axis=1))
+        self._base /= self._rtt_seconds
+        self._most = transports.WINDOW_RTTS * self._base * fabric.planes
+
+        self._window, self._unskipped = self._most, np.ones(len(flows))
+        self._load = np.zeros(len(ids))
+        self._fill = np.zeros(len(ids))  # of each queue; what is over 1 is trimmed
+
+    def step_seconds(self, age_seconds: float) -> float:
+        """How long the rates of a step hold, when the flows have been undisturbed for this long."""
+        return max(_STEP_RTTS * self._rtt_seconds, age_seconds / _STEPS_PER_AGE)
+
+    def step(self, moving: NDArray[np.bool_]) -> Floats:
+        """Moves queues and windows on. Returns each flow's payload bytes a second."""
+        signals = self._signals()
+        turns = self._values / (1 + signals.skips / self._unskipped)  # a send revives one value
+        lane_turns = np.bincount(self._lane, turns)[self._lane]
+        self._unskipped = np.maximum(lane_turns / self._lane_values, 0.1)
+        shares = turns / lane_turns * self._lane_share
+        arriving = shares * signals.reach[-1] * self._arrives
+        round_trip = self._base + self._by_flow(arriving * signals.delay)
+        rates = (moving * self._window / round_trip)[self._flows] * shares
+        rates /= np.maximum(np.bincount(self._nic, rates) / self._nic_speed, 1)[self._nic]
+
+        carried = np.bincount(self._hops.ravel(), (rates * signals.reach).ravel())
+        self._load = carried / self._capacity
+        rise = _STEP_RTTS * np.minimum(self._load - 1, 2) * np.maximum(self._fill, 1)
+        self._fill = np.maximum(self._fill + rise / max(self._limit, 1), 0)
+        sent = self._by_flow(rates)
+        drift = moving * self._window_drift(sent, arriving, signals)
+        grown = self._window * np.exp(np.minimum(_STEP_RTTS * drift / self._window, 1))
+        self._window = np.clip(grown, self._packet, np.maximum(self._most, self._packet))
+
+        payload = self._transport.payload_bytes / self._transport.packet_bytes
+        return sent * self._by_flow(arriving) * payload * self._unit_bytes / self._rtt_seconds
+
+    def _signals(self) -> _Signals:
+        transport, hops, (low, high) = self._transport, self._hops, self._ecn
+        jitter = _JITTER_PACKETS * self._packet / np.minimum(self._capacity, 1) / self._limit
+        fills = np.maximum(self._fill + _QUARTERS * jitter * np.minimum(self._load, 1) ** 4, 0)
+        queues = np.minimum(fills, 1) * self._limit
+        unmarked = 1 - np.clip((queues - low) / max(high - low, 1e-9), 0, 1).mean(axis=0)
+        reach = np.cumprod((1 / np.maximum(fills, 1)).mean(axis=0)[hops], axis=0)
+        marked = 1 - unmarked[hops if transport.ecn_on_last_hop else hops[:-1]].prod(axis=0)
+        skips = transport.ecn_skips * marked * reach[-1] + transport.trim_skips * (1 - reach[-2])
+        return _Signals(reach, marked, queues.mean(axis=0)[hops].sum(axis=0), skips)
+
+    def _window_drift(self, sent: Floats, arriving: Floats, signals: _Signals) -> Floats:
+        """NSCC. A mark is acknowledged at once, and other packets in batches."""
+        batch = max(transports.ACK_BYTES / self._transport.payload_bytes, 1)
+        got = np.maximum(self._by_flow(arriving), 1e-12)
+        marks = np.clip(self._by_flow(arriving * signals.marked) / got, 1e-6, 1 - 1e-6)
+        marked_delay = self._by_flow(arriving * signals.marked * signals.delay) / got / marks
+        clean_delay = self._by_flow(arriving * (1 - signals.marked) * signals.delay) / got
+        clean_delay /= 1 - marks
+        clean = (1 - marks) ** batch  # the share of ACKs that carry no mark
+        acks, trims = got * marks / (1 - clean), 1 - got  # for each packet sent
+        ack_delay = (1 - clean) * marked_delay + clean * clean_delay
+        mean_delay = np.maximum((acks * ack_delay + trims) / (acks + trims), 1e-9)
+
+        slack = np.maximum(transports.TARGET_RTTS - clean_delay, 0) * self._rtt_seconds * 1e9
+        credit = transports.PROPORTIONAL_GAIN * slack / transports.REFERENCE_DELAY_NS
+        growth = sent * acks * clean * batch * credit / self._window + transports.IDLE_GAIN
+        excess = np.maximum(1 - transports.TARGET_RTTS / mean_delay, 0)
+        cut = transports.DECREASE_GAIN * excess * self._window / self._base
+        drift: Floats = self._growth * growth - sent * trims - cut
+        return drift
+
+    def _by_flow(self, by_path: Floats | Ints) -> Floats:
+        return np.bincount(self._flows, by_path).astype(np.float64)
+
+
+def over_slow_links(
+    setup: Setup, state: LinkState, sources: Ints, targets: Ints
+) -> Spraying | None:
+    """None unless the flows spray, each has a working path, and some path has a slow link."""
+    values = setup.transport.evs_per_flow
+    if values == 1 or values * len(sources) > MAX_VALUES or not (state.speed < 1).any():
+        return None
+    links = entropy_links(setup, state, sources, targets)
+    works: NDArray[np.bool_] = np.all((state.loss[links] < 1) | (links < 0), axis=2)
+    flows, links = np.nonzero(works)[0], links[works]
+    if not (works.any(axis=1).all() and (state.speed[links[links >= 0]] < 1).any()):
+        return None
+    paths, counts = np.unique(np.column_stack([flows, links]), axis=0, return_counts=True)
+    return Spraying(setup, state, paths[:, 0], paths[:, 1:], counts)
+
+
+def slowest_seconds(spraying: Spraying, size_bytes: Floats) -> float:
+    """Of flows that start together."""
+    left_bytes, seconds = size_bytes.astype(np.float64), 0.0
+    while True:
+        rates, step_seconds = spraying.step(left_bytes > 0), spraying.step_seconds(seconds)
+        last_seconds = float((left_bytes / np.maximum(rates, 1e-9)).max())
+        if last_seconds <= step_seconds:
+            return seconds + last_seconds
+        left_bytes = np.maximum(left_bytes - rates * step_seconds, 0)
+        seconds += step_seconds
