@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from byways.cluster.network.fluid_routes import Routes, route
+from byways.cluster.network.fluid_routes import Routes, route, without_twin_planes
 from byways.cluster.network.fluid_spraying import over_slow_links
 from byways.cluster.network.impairments import change_times, link_state
 from byways.cluster.network.workload import Results, Setup, Transfers
@@ -65,6 +65,7 @@ def simulate(setup: Setup, transfers: Transfers) -> Results:
         if now >= reroute:
             state = link_state(fabric, transport, setup.faults, now)
             routes = route(setup, state, transfers.sources, transfers.targets, size_bytes)
+            routes = without_twin_planes(routes, fabric.links_per_plane)
             spraying = over_slow_links(setup, state, transfers.sources, transfers.targets)
             routed, reroute = now, next((time for time in changes if time > now), math.inf)
         awake = running & (wakes <= now)

@@ -39,6 +39,19 @@ def route(
     return Routes(flows, links[flows, column], seconds, column % 6, blocked)
 
 
+def without_twin_planes(routes: Routes, links_per_plane: int) -> Routes:
+    """A plane that is loaded just like another limits no flow further."""
+    planes, links = np.divmod(routes.links, links_per_plane)
+    kept, seen = np.zeros(len(links), bool), set()
+    for plane in range(planes.max(initial=0) + 1):
+        mine = np.flatnonzero(planes == plane)
+        load = tuple(part[mine].tobytes() for part in (routes.flows, links, routes.busy_seconds))
+        kept[mine] = load not in seen
+        seen.add(load)
+    seconds, hops = routes.busy_seconds[kept], routes.hops[kept]
+    return Routes(routes.flows[kept], routes.links[kept], seconds, hops, routes.blocked)
+
+
 def _pooled(
     setup: Setup, state: LinkState, sources: Ints, targets: Ints
 ) -> tuple[Ints, Floats, NDArray[np.bool_]]:
