@@ -13,6 +13,7 @@ from byways.programs.dtypes import bits, size_bytes
 from byways.programs.tiling import Shape
 
 _LANES, _SUBLANES = 128, 8
+_TILE_BYTES = 4 * _LANES * _SUBLANES
 _LISTED = 8
 
 
@@ -76,19 +77,26 @@ def program_memory(program: Program, plan: Plan, in_hbm: Callable[[Tensor], bool
         return sum(padded_bytes(tensor.dtype, tensor.shape) for tensor in chosen)
 
     spare = [port for port in program.arguments if port.donated and port.memory_kind == "device"]
-    donated, reusing = [port.tensor for port in spare], {}
+    donated, reusing, room_bytes = [port.tensor for port in spare], {}, 0
     for port, tensor in zip(program.results, plan.block.results, strict=True):
         size = total([port])
         if (match := next((p for p in spare if total([p]) == size), None)) is not None:
             spare.remove(match)
             reusing[tensor] = size
+        else:
+            room_bytes = max(room_bytes, size)
     live = _peak(plan, in_hbm, donated, reusing)
     results, alias_bytes = total(program.results), sum(reusing.values())
+    temporary_bytes = max(_size(live) - (results - alias_bytes), 0)
+    if room_bytes > _TILE_BYTES:  # a result's allocation is lent only to what fits in it
+        larger = _peak(plan, lambda t: t.size_bytes > room_bytes and in_hbm(t), donated, reusing)
+        larger_bytes = _size(buffer for buffer in larger if buffer.size_bytes > room_bytes)
+        temporary_bytes = max(temporary_bytes, larger_bytes)
     return Memory(
         total(program.arguments),
         results,
         alias_bytes,
-        max(_size(live) - (results - alias_bytes), 0),
+        temporary_bytes,
         total(program.arguments, on_device=False),
         total(program.results, on_device=False),
         largest(live),

@@ -153,6 +153,16 @@ def test_offloading_crosses_pcie_and_frees_hbm():
     assert estimate.hbm_peak_bytes == 2 * N * N
 
 
+def test_a_results_room_is_lent_only_to_what_fits_in_it():
+    def program(x, y):
+        square = jax.lax.optimization_barrier(x @ x)
+        return y[: N // 4] + square.sum(), y[N // 4 : N // 2] + square.max()
+
+    arguments, square, results = 2, 1, 0.5
+    peak_bytes = on_one_chip(program, shaped(N, N), shaped(N, N)).hbm_peak_bytes
+    assert peak_bytes == pytest.approx((arguments + square + results) * 2 * N * N, rel=0.001)
+
+
 def test_a_pallas_kernel_costs_what_it_declares():
     def estimate(cost):
         call = pallas.pallas_call(lambda x, out: None, shaped(8, 128), cost_estimate=cost)
