@@ -37,7 +37,7 @@ def adapt_jax(link: connection.Connection, import_now: bool = False) -> None:
         IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS="true",  # the proxy is on loopback
         TPU_SKIP_MDS_QUERY="true",  # or an installed libtpu would ask a cloud metadata server
     )
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or a clean exit prints a stack trace
+    xla.hide_warnings()
     if import_now or "jax" in sys.modules:
         import jax.extend.backend
 

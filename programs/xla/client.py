@@ -1,6 +1,20 @@
 """Opens JAX's proxy client without importing `jax`, which reads its settings on import."""
 
+import os
+import sys
 from typing import Any
+
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+
+
+def hide_warnings() -> None:
+    """Unless a level was asked for. The client logs a stack trace as a warning at a clean exit."""
+    if (jax := sys.modules.get("jax")) is None:
+        os.environ.setdefault(_LOG_LEVEL, "2")
+    elif os.environ.get(_LOG_LEVEL) == "1" and jax.config.jax_logging_level in (None, "NOTSET"):
+        from jaxlib import utils  # importing JAX has set that level, and read it
+
+        utils.absl_set_min_log_level(2)
 
 
 def connect(target: str, timeout_wall_seconds: int, initialization_data: dict[str, Any]) -> Any:

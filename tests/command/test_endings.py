@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -21,6 +23,17 @@ def test_an_exit_status_arguments_and_the_simulated_clock(byways, scripts, head)
     run = byways("run", *ONE_HOST, scripts / "ending.py", *arguments, environment=head).finish(7)
     assert run.stdout == "recorded\nslept 7200 with ['--tpu', '-x'] as __main__\n7200\n"
     assert run.summary["simulated_seconds"] == pytest.approx(7200, abs=0.1)
+
+
+@pytest.mark.long
+def test_a_clean_exit_is_quiet_when_jax_was_imported_first(head):
+    script = "import jax, byways; byways.start(tpu='v5e-1'); print(jax.numpy.arange(3).sum())"
+    environment = {k: v for k, v in (os.environ | head).items() if k != "TF_CPP_MIN_LOG_LEVEL"}
+    run = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+    assert run.stdout == "3\n"
+    assert [line for line in run.stderr.splitlines() if not line.startswith("byways: ")] == []
 
 
 def test_ctrl_c(byways, scripts):
