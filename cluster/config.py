@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -48,17 +48,22 @@ _Rate = Annotated[float, IN_GBPS, Field(ge=1e-3, le=1e9)]
 _Timeout = Annotated[float, IN_SECONDS, Field(ge=1, le=1e6)]
 
 
-def _tidied(key: str, value: Any, kind: str) -> Any:
-    """`kind` is the text of its field's type."""
-    if isinstance(value, list) and "Literal" in kind:
-        return [_tidied(key, item, kind) for item in value]
-    if isinstance(value, dict) and "dict[" in kind:
-        return {str(name).lower(): _tidied(key, item, "int") for name, item in value.items()}
+def _kinds(annotation: Any) -> list[Any]:
+    """Everything that a type is built from, such as `list`, `Literal` and `int`."""
+    inner = (kind for part in get_args(annotation) for kind in _kinds(part))
+    return [get_origin(annotation) or annotation, *inner]
+
+
+def _tidied(key: str, value: Any, kinds: list[Any]) -> Any:
+    if isinstance(value, list) and Literal in kinds:
+        return [_tidied(key, item, kinds) for item in value]
+    if isinstance(value, dict) and dict in kinds:
+        return {str(name).lower(): _tidied(key, item, [int]) for name, item in value.items()}
     if not isinstance(value, str):
         return value
-    if "Literal" in kind:
+    if Literal in kinds:
         return int(value) if value.isdecimal() else value.strip().lower()
-    is_whole = re.search(r"\bint\b", kind)
+    is_whole = int in kinds
     if is_whole and re.fullmatch(r"\d{1,3}\.000", value):
         raise ValueError(f"{key} is {value}, whose point may mark thousands; write it with none")
     return float(value) if is_whole and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value) else value
@@ -73,9 +78,9 @@ class Section(BaseModel):
         """Keys and choices may be in any letter case, and a whole number may be written as 1e3."""
         if not isinstance(data, dict):
             return data
-        kinds = {name: str(field.annotation) for name, field in cls.model_fields.items()}
+        kinds = {name: _kinds(field.annotation) for name, field in cls.model_fields.items()}
         lowered = {str(key).lower(): value for key, value in data.items()}
-        return {key: _tidied(key, value, kinds.get(key, "")) for key, value in lowered.items()}
+        return {key: _tidied(key, value, kinds.get(key, [])) for key, value in lowered.items()}
 
 
 class RayConfig(Section):
