@@ -111,6 +111,17 @@ def test_a_plan_keeps_its_budget_and_can_be_estimated_again(estimate):
     assert estimate(best["workload"])["step_seconds"] == best["step_seconds"]
 
 
+@pytest.mark.long
+def test_plans_are_ranked_by_time_or_by_cost():
+    options = "--model mistral-7b --tokens 10B --chips 4 --seq-len 4096 --max-batch-tokens 20K"
+    options += " --chip v5p --chip tpu7x --price v5p=1 --price tpu7x=100 --json --rank"
+    soonest, cheapest = (json.loads(byways("plan", *options.split(), x)) for x in ("time", "cost"))
+    for plans, key in ((soonest, "hours"), (cheapest, "usd")):
+        assert [plan[key] for plan in plans] == sorted(plan[key] for plan in plans)
+    assert soonest[0]["workload"]["tpu"].startswith("tpu7x")
+    assert cheapest[0]["workload"]["tpu"].startswith("v5p")
+
+
 def test_expected_goodput_matches_a_simulation_and_peaks_at_the_best_interval():
     risk, random = Reliability(3600, 60, 400), np.random.default_rng(0)
     best = risk.best_interval_seconds()
