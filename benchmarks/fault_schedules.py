@@ -61,6 +61,8 @@ def main(schedules):
         errors.append(np.linalg.norm(weights - expected) / np.linalg.norm(expected))
         recoveries += attempts
         assert errors[-1] < 1e-5, (seed, schedule(seed), errors[-1])
+        if seed % 20 == 19:  # JAX keeps every health check's program, about 25 MB a schedule
+            jax.clear_caches()
     faulthandler.cancel_dump_traceback_later()
     print(
         f"{schedules} schedules, {recoveries} recoveries; the largest relative error is "
