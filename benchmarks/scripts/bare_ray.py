@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 
-from timing import median_seconds
+from timing import COPIES, median_seconds
 
 from byways._launcher.ray_runtime import connected_ray
 from byways.cluster.config import Config
@@ -36,7 +36,7 @@ def chain():
 
 def copy():
     sender, receiver = Actor.remote(), Actor.remote()
-    return median_seconds(lambda: ray.get(receiver.take.remote(sender.give.remote())), 9)
+    return median_seconds(lambda: ray.get(receiver.take.remote(sender.give.remote())), COPIES)
 
 
 def first():

@@ -6,7 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import median_seconds
+from timing import COPIES, median_seconds
 
 
 def chain():
@@ -46,7 +46,7 @@ def copy():
     def work(x):
         jax.device_put(x, jax.devices()[-1]).block_until_ready()
 
-    return median_seconds(work, 9, fresh)
+    return median_seconds(work, COPIES, fresh)
 
 
 def first():

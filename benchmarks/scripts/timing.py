@@ -3,6 +3,8 @@
 import statistics
 import time
 
+COPIES = 31  # up to a dozen are ten times slower, as they touch new pages of the object store
+
 
 def median_seconds(work, runs, prepare=tuple):
     """After one run to warm up. `prepare` makes each run's arguments, and is not timed."""
