@@ -23,6 +23,7 @@ from byways.proxy.status import describe_status
 _STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
 _SESSION_HEADER = "ifrt-proxy-grpc-ifrt-session-metadata-bin"
 _CHUNK_BYTES = 2**20
+_STOP_WALL_SECONDS = 5
 _MAX_SESSIONS = 128  # each keeps a thread, and as many again serve their bytes
 _OPTIONS = (
     ("grpc.max_receive_message_length", 256 * 2**20),  # a program travels as one message
@@ -78,7 +79,8 @@ class ProxyServer:
             self._left.wait_for(lambda: not self._sessions, timeout_wall_seconds)
 
     def stop(self) -> None:
-        self._server.stop(grace=None)
+        """After it has refused an oversized message, gRPC may never finish stopping."""
+        self._server.stop(grace=0).wait(_STOP_WALL_SECONDS)
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         unary: Any = grpc.unary_unary_rpc_method_handler
