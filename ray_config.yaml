@@ -11,7 +11,8 @@ ray:
   # it. Each slice gets at least one.
   max_host_processes: 8
   start_timeout_wall_seconds: 180
-  # A host that stays silent for this long is replaced. Any other actor's silence ends the run.
+  # A host that stays silent and idle for this long is replaced. Any other actor's silence ends
+  # the run.
   heartbeat_timeout_wall_seconds: 10
 
 # The emulated TPUs. null: one v5e-8 slice, or under `byways demo` the demo's own fleet.

@@ -15,7 +15,8 @@ Ref = Any  # to the result of a call
 Named = tuple[str, Handle]  # a replacement has a name of its own
 Lost = dict[str, str]  # why each of some actors is given up, by name
 
-_HEARTBEAT_KEY = "ray.heartbeat_timeout_wall_seconds"
+HEARTBEAT_KEY = "ray.heartbeat_timeout_wall_seconds"
+START_TIMEOUT_KEY = "ray.start_timeout_wall_seconds"
 MEMORY_MEND = "If memory ran out, lower ray.max_host_processes or use --shapes-only"
 
 
@@ -59,27 +60,19 @@ def results(refs: Mapping[str, Ref], timeout_wall_seconds: float, key: str) -> l
         for ref in done:
             result(ref, names[ref])
         if missed_wall_seconds >= timeout_wall_seconds:
-            raise ProcessLostError(
-                f"{names[waiting[0]]} did not answer for {missed_wall_seconds} s. "
-                f"If its machine is only slow, raise {key}"
-            )
+            raise ProcessLostError(silence(names[waiting[0]], missed_wall_seconds, key))
     return [result(ref, who) for who, ref in refs.items()]
 
 
-def heartbeats(
-    actors: Mapping[str, Handle], timeout_wall_seconds: float, replaceable: bool = False
-) -> Lost:
-    """The hosts that these actors report lost. If `replaceable`, also those of them that are."""
-    refs, lost = {who: actor.heartbeat.remote() for who, actor in actors.items()}, Lost()
-    for who, ref in refs.items():
-        try:
-            [reported] = results({who: ref}, timeout_wall_seconds, _HEARTBEAT_KEY)
-            lost |= reported
-        except ProcessLostError as error:
-            if not replaceable:
-                raise
-            return lost | {who: str(error)}  # at once, or the waits would add up
-    return lost
+def silence(who: str, wall_seconds: int, key: str) -> str:
+    return f"{who} did not answer for {wall_seconds} s. If its machine is only slow, raise {key}"
+
+
+def heartbeats(actors: Mapping[str, Handle], timeout_wall_seconds: float) -> Lost:
+    """The hosts that these actors report lost."""
+    refs = {who: actor.heartbeat.remote() for who, actor in actors.items()}
+    reports = results(refs, timeout_wall_seconds, HEARTBEAT_KEY)
+    return {name: reason for lost in reports for name, reason in lost.items()}
 
 
 class Unawaited:

@@ -17,7 +17,6 @@ from byways.programs import graph
 from byways.programs.instructions import Compiled, HostReply, Parcel, Source
 
 _CONTROLLER = "the controller"
-_START_TIMEOUT_KEY = "ray.start_timeout_wall_seconds"
 _MOST_REPLACEMENTS = 5  # of one host; past that, the script itself is probably what kills it
 
 
@@ -134,7 +133,7 @@ class RayFleet:
     def _started(self, refs: Mapping[str, calls.Ref]) -> list[Handle]:
         timeout_wall_seconds = self._config.ray.start_timeout_wall_seconds
         return calls.results(
-            refs, timeout_wall_seconds + HEARTBEAT_MARGIN_WALL_SECONDS, _START_TIMEOUT_KEY
+            refs, timeout_wall_seconds + HEARTBEAT_MARGIN_WALL_SECONDS, calls.START_TIMEOUT_KEY
         )
 
     def _heartbeat(self, on_lost: Callable[[dict[int, str]], None]) -> None:

@@ -1,5 +1,6 @@
 """The host actor: holds shards, and compiles and runs programs on virtual CPU devices."""
 
+import os
 import pickle
 import queue
 import threading
@@ -49,6 +50,9 @@ class Host:
             self._forsaken |= dict.fromkeys(replaced, next_key)
             self._store.forgetful |= bool(replaced)
             self._delivered.notify()
+
+    def whereabouts(self) -> tuple[str, int]:
+        return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def execute(self, pickled_instructions: bytes) -> None:
         self._batches.put(pickled_instructions)

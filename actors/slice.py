@@ -10,6 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from byways.actors import calls
 from byways.actors.calls import Lost, Named, actor_class
 from byways.actors.host import HostActor
+from byways.actors.watch import Watch, lost_hosts
 from byways.cluster.config import Config
 from byways.cluster.errors import FleetError
 
@@ -22,6 +23,7 @@ class Slice:
     def __init__(self, config: Config, index: int) -> None:
         self._config, self._index = config, index
         self._hosts: dict[int, Named] = {}
+        self._watches: dict[int, Watch] = {}
         self._incarnations: Counter[int] = Counter()
         self._launches = calls.Unawaited()
 
@@ -49,6 +51,7 @@ class Slice:
         number, earlier = process % self._config.host_map.per_slice, self._incarnations[process]
         name = f"host {number} of slice {self._index}" + f" (replacement {earlier})" * bool(earlier)
         self._hosts[process] = name, HostActor.options(**options).remote(name, process)
+        self._watches[process] = Watch(*self._hosts[process], self._config.ray)
         self._incarnations[process] += 1
         return self._hosts[process]
 
@@ -59,11 +62,7 @@ class Slice:
 
     @ray.method(concurrency_group="heartbeat")
     def heartbeat(self) -> Lost:
-        timeout_wall_seconds = self._config.ray.heartbeat_timeout_wall_seconds
-        hosts = dict(self._hosts.values())
-        return self._launches.failed() | calls.heartbeats(
-            hosts, timeout_wall_seconds, replaceable=True
-        )
+        return self._launches.failed() | lost_hosts(list(self._watches.values()))
 
 
 SliceActor = actor_class(Slice, "heartbeat")

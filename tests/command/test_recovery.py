@@ -89,6 +89,13 @@ def test_real_hosts_are_killed_and_frozen(byways, fault_free_norm):
     assert run.processes == []
 
 
+@pytest.mark.long
+def test_a_busy_host_is_not_taken_for_a_frozen_one(byways, scripts):
+    options = ("--tpu", "v5e-1", "--set", "ray.heartbeat_timeout_wall_seconds=4")
+    run = byways("run", *options, scripts / "busy_host.py").finish()
+    assert (run.stdout, run.summary["real_failures"]) == ("7\n", [])
+
+
 @pytest.mark.parametrize("persistence", "01")
 def test_a_save_that_loses_a_slice_is_never_restored(persistence, byways, scripts, head, tmp_path):
     fleet = ("--tpu", "v5e-1", "--slices", 2, "--set", "network.storage_gbps=32Mbps")
