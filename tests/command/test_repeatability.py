@@ -36,6 +36,7 @@ def test_a_private_ray_leaves_nothing_behind(baseline):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)  # an RL run and a second job share two cores
 def test_two_ray_jobs_at_once_on_two_nodes(baseline, scripts, cluster, tmp_path):
     """One learns. The other repeats the baseline, despite the load and batches of one node."""
     one_by_one = ("--set", "controller.max_batch_nodes=1", "--out", tmp_path / "again")
@@ -44,7 +45,7 @@ def test_two_ray_jobs_at_once_on_two_nodes(baseline, scripts, cluster, tmp_path)
     while "Fleet ready" not in started and (line := first.stdout.readline()):
         started += line  # Ray's own unpacking of a new folder is not safe for two jobs at once
     jobs = [cluster.submit("run", *FLEET, *one_by_one, scripts / "train.py"), first]
-    outputs = [jobs[0].communicate(timeout=200)[0], started + first.stdout.read()]
+    outputs = [jobs[0].communicate(timeout=600)[0], started + first.stdout.read()]
     first.wait(10)
     assert [job.returncode for job in jobs] == [0, 0], "".join(outputs)
     folders = (re.search(r"Results are in (\S+);", output)[1] for output in outputs)
