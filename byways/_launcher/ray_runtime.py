@@ -36,6 +36,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds a node to loopback
+        "RAY_worker_niceness": "0",  # or other work on the machine starves the actors
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "TPU_SKIP_MDS_QUERY": "true",
