@@ -4,7 +4,6 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := PYTHONDONTWRITEBYTECODE= $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
-TREE := build/tree
 
 .PHONY: demo test test-long lint installs clean
 
@@ -18,15 +17,11 @@ test: $(VENV)/installed-dev
 test-long: $(VENV)/installed-dev
 	$(PYTEST) -m long
 
-# mypy and import-linter need the folders where they are installed: inside the package.
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(TREE) && mkdir -p $(TREE)/byways
-	ln -s $(abspath $(wildcard byways/*) actors cluster examples programs) $(TREE)/byways
-	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
-		--cache-dir $(CURDIR)/.mypy_cache --package byways
-	cd $(TREE) && $(abspath $(BIN))/lint-imports --no-logo $(CURDIR)/pyproject.toml --no-cache
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 
 installs:
 	PYTHON=$(PYTHON) .ci/installs

@@ -8,14 +8,14 @@ import ray
 
 from byways.actors import calls
 from byways.actors.calls import Handle, Lost, actor_class
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError
 from byways.cluster.faults import Fault
 from byways.cluster.network.sharing import Completion, NewFlows
 from byways.programs import graph
-from byways.programs.placement import Placement
-from byways.programs.shared_timeline import SharedTimeline
-from byways.programs.timeline import Timeline
+from byways.programs.controller.placement import Placement
+from byways.programs.timeline.shared_timeline import SharedTimeline
+from byways.programs.timeline.timeline import Timeline
 
 # Each level of heartbeats waits longer than the one below, so that the culprit gets the blame.
 HEARTBEAT_MARGIN_WALL_SECONDS = 3

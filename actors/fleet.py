@@ -11,10 +11,10 @@ from byways.actors.calls import Handle, Named
 from byways.actors.controller import HEARTBEAT_MARGIN_WALL_SECONDS, ControllerActor
 from byways.actors.network import NetworkActor
 from byways.actors.slice import SliceActor
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError, ProcessLostError
 from byways.programs import graph
-from byways.programs.instructions import Compiled, HostReply, Parcel, Source
+from byways.programs.runtime.instructions import Compiled, HostReply, Parcel, Source
 
 _CONTROLLER = "the controller"
 _MOST_REPLACEMENTS = 5  # of one host; past that, the script itself is probably what kills it

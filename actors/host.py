@@ -13,14 +13,14 @@ import ray
 
 from byways.actors.calls import Lost, Named, Unawaited, actor_class
 from byways.cluster.errors import FleetError
-from byways.programs.instructions import Compiled, HostReply, Parcel, PythonSource, Source
-from byways.programs.shard_store import ShardStore
+from byways.programs.runtime.instructions import Compiled, HostReply, Parcel, PythonSource, Source
+from byways.programs.runtime.shard_store import ShardStore
 
 
 @cache
 def _runtime() -> ModuleType:
     """Loading JAX takes seconds and 150 MiB, and many hosts only ever hold shards."""
-    from byways.programs.xla import cpu_runtime
+    from byways.programs.compiler import cpu_runtime
 
     cpu_runtime.configure_process()
     return cpu_runtime
@@ -66,7 +66,7 @@ class Host:
     def compile(self, program: int, source: Source) -> Compiled:
         runtime = _runtime()
         if isinstance(source, PythonSource):
-            from byways.programs.xla.colocated import PythonProgram
+            from byways.programs.compiler.colocated import PythonProgram
 
             self._store.programs[program] = PythonProgram(source, self._process)
             return Compiled([], [], "miss")

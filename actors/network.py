@@ -3,7 +3,7 @@
 import ray
 
 from byways.actors.calls import Lost, actor_class
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.faults import Fault
 from byways.cluster.network.sharing import Completion, NewFlows, SharedNetwork
 

@@ -11,7 +11,7 @@ from byways.actors import calls
 from byways.actors.calls import Lost, Named, actor_class
 from byways.actors.host import HostActor
 from byways.actors.watch import Watch, lost_hosts
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError
 
 # Hosts mostly wait, so they reserve no CPU, which stays free for the cluster's own tasks. The

@@ -8,7 +8,7 @@ import ray
 
 from byways.actors import calls
 from byways.actors.calls import Handle, Lost, Ref
-from byways.cluster.config import RayConfig
+from byways.cluster.config.schema import RayConfig
 from byways.cluster.errors import ProcessLostError
 
 _PATIENCE_WALL_SECONDS = 0.2

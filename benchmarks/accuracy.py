@@ -2,7 +2,7 @@
 
 from published import microbenchmarks, summarize, training_runs
 
-from byways.programs.ledger import verdict
+from byways.programs.cost.capacity import verdict
 
 runs, micro = training_runs(), microbenchmarks()
 errors = {case.id: case.seconds() / case.measured_seconds - 1 for case in runs + micro}

@@ -1,4 +1,4 @@
-"""Fits `cluster/tuning.py` to the published measurements, and again without each model family.
+"""Fits `cluster/calibration.py` to the published measurements, and again without each model family.
 
 It minimizes squared log errors, damped beyond 10%, plus a pull towards `PRIORS`, so that a chip
 with no data for a constant keeps the assumed value.
@@ -10,7 +10,7 @@ import numpy as np
 from published import Case, microbenchmarks, summarize, training_runs
 from scipy.optimize import least_squares
 
-from byways.cluster.tuning import Tuning
+from byways.cluster.calibration import Tuning
 
 NAMES = [field.name for field in fields(Tuning)]
 PER_CHIP = 5  # the first fields

@@ -4,7 +4,7 @@ from harness import SCRIPTS, summary_of
 
 from byways._estimate.inputs import make_workload
 from byways._estimate.result import estimate_workload
-from byways.cluster.config import NetworkConfig
+from byways.cluster.config.schema import NetworkConfig
 
 OPTIONS = "--shapes-only --set ray.max_host_processes=1"
 JOB = "--model pathways-3b --seq-len 1024 --steps 1"

@@ -16,15 +16,15 @@ from jax.sharding import PartitionSpec as P
 from byways._estimate import inputs
 from byways._estimate.mesh import mesh_devices
 from byways._estimate.workload import Workload
-from byways.cluster.config import NetworkConfig
+from byways.cluster.calibration import Tuning
+from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.network.links import Links
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Devices, Fleet
-from byways.cluster.tuning import Tuning
+from byways.programs.compiler.lowering import lower
 from byways.programs.cost.collectives import Collectives
 from byways.programs.cost.fused import Fused
 from byways.programs.cost.price import Price, price_fused
-from byways.programs.xla.lowering import lower
 
 DATA = Path(__file__).parent / "data"
 

@@ -1,6 +1,5 @@
 """Run unmodified JAX on an emulated TPU fleet."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,12 +28,6 @@ __all__ = [
     "start",
     "wait_any",
 ]
-
-# In a checkout, actors/, cluster/, examples/ and programs/ lie beside this folder. Ray's copy of a
-# working directory shadows the installed package, so this copy has to find them by itself.
-_root = Path(__file__).resolve().parent.parent
-if (_root / "programs" / "graph.py").exists():
-    __path__.append(str(_root))
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from byways.cluster.tuning import TUNINGS, Tuning
+from byways.cluster.calibration import TUNINGS, Tuning
 
 MIB, GIB = 2**20, 2**30
 

@@ -53,3 +53,9 @@ IN_SECONDS = BeforeValidator(partial(_field, SECONDS, 1, False))
 IN_MICROSECONDS = BeforeValidator(partial(_field, SECONDS, 1e-6, False))
 IN_BYTES = BeforeValidator(partial(_field, BYTES, 1, True))
 IN_GBPS = BeforeValidator(partial(_field, GBPS, 1, False))
+
+
+def size_text(size_bytes: float) -> str:
+    if size_bytes >= BYTES["gib"]:
+        return f"{size_bytes / BYTES['gib']:,.2f} GiB"
+    return f"{size_bytes / BYTES['mib']:,.2f} MiB"

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from byways.cluster.faults import Fault
 from byways.cluster.network.links import Traffic
 from byways.cluster.topology import Devices
-from byways.programs.events import Event
 from byways.programs.tiling import Tiling
+from byways.programs.timeline.events import Event
 
 ShardRef = tuple[int, int]  # a value's id, and a position in its device list
 Operand = int | tuple[ShardRef, ...]  # a whole value, or one reference per shard

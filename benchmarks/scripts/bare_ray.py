@@ -7,7 +7,7 @@ import time
 from timing import COPIES, median_seconds
 
 from byways._launcher.ray_runtime import connected_ray
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 
 
 class Worker:

@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from byways._launcher.service import prepare_folder
-from byways.cluster.config import Config
-from byways.cluster.config_loader import Setting, load_config, parse_assignment
+from byways.cluster.config.fault_checks import check_faults
+from byways.cluster.config.loader import Setting, load_config, parse_assignment
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import ConfigError
-from byways.cluster.fault_checks import check_faults
 
 _MOST_SEEDS = 10_000
 

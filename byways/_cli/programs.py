@@ -5,8 +5,8 @@ import importlib.util
 import os
 from dataclasses import dataclass
 
-from byways.cluster.config import Config
-from byways.cluster.config_loader import Setting
+from byways.cluster.config.loader import Setting
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import ConfigError
 
 

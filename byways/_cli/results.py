@@ -14,9 +14,9 @@ from byways._cli import options as option
 from byways._cli.options import FleetFlags
 from byways._cli.programs import DEMOS, check_program
 from byways._launcher.compare import Case, run_cases
-from byways.cluster.config_loader import Setting, parse_assignment
+from byways._report import comparison
+from byways.cluster.config.loader import Setting, parse_assignment
 from byways.cluster.errors import ConfigError
-from byways.report import comparison
 
 _MOST_CASES = 256
 
@@ -65,7 +65,7 @@ def compare(
 
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a run's report.html again."""
-    from byways.report.page import write_page
+    from byways._report.page import write_page
 
     print(write_page(folder))
 

@@ -13,7 +13,7 @@ from byways._launcher import run as launcher
 from byways._launcher.remote import Wish, tenant_connection
 from byways._launcher.service import FleetOptions
 from byways._launcher.sweep import sweep
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import ConfigError
 
 

@@ -13,8 +13,8 @@ from byways._launcher import serve as launcher
 from byways._launcher.registry import running_addresses
 from byways._launcher.remote import fetch_status
 from byways._launcher.service import FleetOptions, prepare_folder
+from byways._report.status_text import print_status
 from byways.cluster.errors import ConfigError, FleetError
-from byways.report.status_text import print_status
 
 
 def serve(

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from byways._cli.options import ConfigFile, Json, Set
-from byways.cluster.config_loader import load_config, parse_assignment
+from byways.cluster.config.loader import load_config, parse_assignment
 from byways.cluster.errors import ConfigError
 
 _Rank = StrEnum("_Rank", "time cost")

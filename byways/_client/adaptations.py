@@ -18,7 +18,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from byways._client import connection
-from byways.programs.xla import client as xla
+from byways.programs.compiler import client as xla
 
 _PLATFORMS = "proxy,tpu,cpu"  # the first two are the same client, so jax.devices("tpu") works
 

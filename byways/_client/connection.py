@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
-from byways.programs.xla import client as xla
+from byways.programs.compiler import client as xla
 from byways.proxy import side_channel
 
 _CONNECT_TIMEOUT_WALL_SECONDS = 30

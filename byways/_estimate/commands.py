@@ -13,10 +13,10 @@ from byways._estimate import inputs, plan, tpu_compiler
 from byways._estimate.custom_chip import read_chip
 from byways._estimate.result import Estimate, estimate_workload
 from byways._estimate.workload import Workload
+from byways._report.text import print_table
 from byways.cluster.chips import CHIPS, GIB, Chip
-from byways.cluster.config import NetworkConfig
+from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.errors import ConfigError
-from byways.report.text import print_table
 
 _SCHEMA = 1
 

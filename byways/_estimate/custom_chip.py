@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from byways.cluster.calibration import Tuning
 from byways.cluster.chips import GIB, MIB, Chip
-from byways.cluster.config import Section
-from byways.cluster.config_loader import read_yaml, validated
+from byways.cluster.config.loader import read_yaml, validated
+from byways.cluster.config.schema import Section
 from byways.cluster.errors import ConfigError
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Fleet, SliceShape
-from byways.cluster.tuning import Tuning
 
 _MAX_SLICES = 4096
 _EXAMPLES = Path(__file__).parent / "chips"

@@ -10,10 +10,10 @@ from pydantic import BeforeValidator, Field
 
 from byways._estimate.custom_chip import make_fleet
 from byways._estimate.workload import Task, Workload
-from byways.cluster.config import Section
-from byways.cluster.config_loader import read_yaml, validated
+from byways.cluster.config.loader import read_yaml, validated
+from byways.cluster.config.schema import Section
+from byways.cluster.config.tables import read_records
 from byways.cluster.errors import ConfigError
-from byways.cluster.tables import read_records
 from byways.programs.models.architecture import AXES, PRESETS, Architecture, Recipe, TensorName
 
 _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]

@@ -9,13 +9,13 @@ from byways._estimate.reliability import reliability_of
 from byways._estimate.result import Estimate, estimate_program
 from byways._estimate.workload import Workload
 from byways.cluster.chips import Chip
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import ConfigError
 from byways.cluster.slice_names import default_topologies
 from byways.cluster.topology import Fleet, SliceShape
+from byways.programs.compiler.lowering import lower
 from byways.programs.cost.ir import Program
 from byways.programs.models.architecture import Architecture, Recipe
-from byways.programs.xla.lowering import lower
 
 _STATE_BYTES_PER_PARAMETER = 16  # f32 weights, gradients and two moments
 _TENSOR_PARALLELISM = (1, 4, 8, 16)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from byways.cluster.config import NetworkConfig, RecoveryConfig
+from byways.cluster.config.schema import NetworkConfig, RecoveryConfig
 from byways.cluster.network.links import BYTES_PER_SECOND_PER_GBPS
 
 _STORED_BYTES_PER_PARAMETER = 12  # f32 weights and two moments

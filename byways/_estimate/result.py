@@ -9,17 +9,18 @@ import jax
 
 from byways._estimate.mesh import mesh_devices
 from byways._estimate.workload import Workload
-from byways.cluster.config import NetworkConfig
+from byways._report.text import duration
+from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.errors import ConfigError
 from byways.cluster.network.links import Links
 from byways.cluster.topology import Fleet
+from byways.cluster.units import size_text
+from byways.programs.compiler.lowering import lower
+from byways.programs.cost.capacity import Verdict, buffer_text, verdict
 from byways.programs.cost.explain import explanation
 from byways.programs.cost.ir import Program
 from byways.programs.cost.memory import Buffer, buffer_of, largest
 from byways.programs.cost.price import price_program
-from byways.programs.ledger import Verdict, buffer_text, size_text, verdict
-from byways.programs.xla.lowering import lower
-from byways.report.text import duration
 
 _PARTS = {
     "mxu": "MXU",

@@ -14,10 +14,10 @@ from pathlib import Path
 from byways._client import adaptations, connection
 from byways._launcher import remote, terminal
 from byways._launcher.service import FleetOptions, prepare_folder, running_fleet
-from byways.cluster.config import Config
-from byways.cluster.config_loader import Setting, load_config
+from byways.cluster.config.fault_checks import check_faults
+from byways.cluster.config.loader import Setting, load_config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import BywaysError, ConfigError, FleetError
-from byways.cluster.fault_checks import check_faults
 from byways.cluster.slice_names import parse_slice
 
 _BOOTSTRAP = "from byways._launcher.background import serve; serve()"

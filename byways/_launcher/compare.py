@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from byways._launcher.ray_runtime import connected_ray, joining_environment
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError
 
 _CONNECT_TIMEOUT_WALL_SECONDS = 10

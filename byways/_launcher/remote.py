@@ -7,8 +7,8 @@ from typing import Any
 
 from byways._client.connection import Connection
 from byways.cluster.errors import ConfigError, FleetError
-from byways.cluster.pool import Ask, check_ask
 from byways.cluster.slice_names import parse_slice
+from byways.programs.controller.pool import Ask, check_ask
 from byways.proxy.side_channel import STATUS_METHOD
 
 _ANSWER_WALL_SECONDS = 30

@@ -23,10 +23,10 @@ from byways._client.script import Launch
 from byways._launcher import terminal
 from byways._launcher.ray_runtime import end_processes, joining_environment
 from byways._launcher.service import FleetOptions, RunningFleet, running_fleet
+from byways._report.text import describe_run
 from byways.cluster.errors import FleetError
 from byways.programs import graph
 from byways.proxy.errors import RequestError
-from byways.report.text import describe_run
 
 _BOOTSTRAP = "__import__('byways._client.script', fromlist=['main']).main()"
 _POLL_WALL_SECONDS = 0.2

@@ -10,7 +10,7 @@ import structlog
 from byways._launcher import terminal
 from byways._launcher.service import FleetOptions, running_fleet
 from byways.cluster.errors import ConfigError
-from byways.cluster.pool import Ask, check_ask
+from byways.programs.controller.pool import Ask, check_ask
 
 _DRAIN_WALL_SECONDS = 10
 _DANGER = (

@@ -14,10 +14,10 @@ import structlog
 from byways._launcher.ray_runtime import cluster_address, connected_ray
 from byways._launcher.registry import registered
 from byways._launcher.working_folder import await_neighbours, is_ray_job
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import BywaysError, ConfigError, FleetError
 from byways.programs import graph
-from byways.programs.cache import Cache
+from byways.programs.compiler.cache import Cache
 
 if TYPE_CHECKING:
     from byways.proxy.context import Service
@@ -75,7 +75,7 @@ def running_fleet(
         host_processes=config.host_map.processes,
         ray=cluster_address(config) or "private",
     )
-    from byways.report.recorder import Recorder
+    from byways._report.recorder import Recorder
 
     recorder = Recorder(config, options.shapes_only, options.out)
     loading = threading.Thread(target=_load_proxy, daemon=True)

@@ -12,11 +12,11 @@ import numpy as np
 
 from byways._net import ici
 from byways._net.scenario import Level, Scenario, make_scenarios, read_table
-from byways.cluster.config_loader import read_yaml
+from byways._report.text import print_table
+from byways.cluster.config.loader import read_yaml
 from byways.cluster.errors import BywaysError, ConfigError
 from byways.cluster.network import fluid
 from byways.cluster.network.workload import Results, Setup, Transfers
-from byways.report.text import print_table
 
 READY = {path.stem: path for path in sorted((Path(__file__).parent / "scenarios").glob("*.yaml"))}
 _COLUMNS = ("fct_mean_us", "fct_max_us", "flow_gbps", "failed_flows", "trims", "drops")

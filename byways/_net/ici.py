@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field
 
 from byways._net.scenario import Bytes
-from byways.cluster.config import Section
-from byways.cluster.config_loader import validated
+from byways.cluster.config.loader import validated
+from byways.cluster.config.schema import Section
 from byways.cluster.errors import ConfigError
 from byways.cluster.network.torus import Torus, all_to_all_load
 from byways.cluster.slice_names import parse_slice

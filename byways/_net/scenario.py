@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from byways.cluster.config import Section
-from byways.cluster.config_loader import validated
+from byways.cluster.config.loader import validated
+from byways.cluster.config.schema import Section
+from byways.cluster.config.tables import read_records
 from byways.cluster.errors import ConfigError
 from byways.cluster.faults import FABRIC_KINDS, parse_fault
 from byways.cluster.network.fabric import MAX_PLANES, Fabric, clos
 from byways.cluster.network.impairments import check_fault
 from byways.cluster.network.transports import TransportName, configured
 from byways.cluster.network.workload import Setup, Transfers
-from byways.cluster.tables import read_records
 from byways.cluster.topology import Ints
 from byways.cluster.units import IN_BYTES, IN_GBPS, IN_MICROSECONDS, IN_SECONDS
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from byways.cluster.topology import Devices
+from byways.programs.controller.ledger import Demand
 from byways.programs.cost.memory import Buffer, padded_bytes
-from byways.programs.ledger import Demand
 from byways.proxy.arrays import Spec
 from byways.proxy.context import Client, Service
 from byways.proxy.errors import RequestError

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs import graph
+from byways.programs.controller.placement import owned_positions
 from byways.programs.dtypes import STRING, TOKEN, bits, numpy_dtype
-from byways.programs.instructions import Parcel
-from byways.programs.placement import owned_positions
+from byways.programs.runtime.instructions import Parcel
 from byways.programs.tiling import cut_box
 from byways.proxy import skipping, wire
 from byways.proxy.accounts import admit_arrays, buffer_for

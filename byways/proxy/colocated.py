@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs import graph
-from byways.programs.instructions import PythonSource
-from byways.programs.xla import shardings
+from byways.programs.compiler import shardings
+from byways.programs.runtime.instructions import PythonSource
 from byways.proxy import skipping, wire
 from byways.proxy.arrays import ON_CPU, Array, Spec
 from byways.proxy.compiler import MAX_VIRTUAL_DEVICES, compile_on_hosts

@@ -4,25 +4,25 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from threading import Thread
 
+from byways._report.compiles import Signature
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.network.links import Links
 from byways.cluster.topology import Devices
 from byways.programs import graph
-from byways.programs.cache import Lookup
+from byways.programs.compiler import modules, shardings
+from byways.programs.compiler.cache import Lookup
+from byways.programs.compiler.per_shard import single_shard_code
+from byways.programs.compiler.reader import read_program
+from byways.programs.controller.placement import owned_positions, running_hosts
 from byways.programs.cost.ir import Port
 from byways.programs.cost.memory import Buffer
 from byways.programs.cost.price import Price, price_program
-from byways.programs.instructions import Compiled, Source, XlaSource
-from byways.programs.placement import owned_positions, running_hosts
-from byways.programs.xla import modules, shardings
-from byways.programs.xla.per_shard import single_shard_code
-from byways.programs.xla.reader import read_program
+from byways.programs.runtime.instructions import Compiled, Source, XlaSource
 from byways.proxy import skipping
 from byways.proxy.accounts import buffer_for
 from byways.proxy.arrays import Spec
 from byways.proxy.context import Service
 from byways.proxy.protocol import Message, message_type
-from byways.report.compiles import Signature
 
 MAX_VIRTUAL_DEVICES = 2048  # XLA:CPU refuses more
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from byways.cluster.config import Config
+from byways._report.recorder import Recorder
+from byways.cluster.config.schema import Config
 from byways.cluster.topology import Devices, Fleet
 from byways.programs import graph
-from byways.programs.cache import Cache
-from byways.programs.ledger import Ledger
+from byways.programs.compiler.cache import Cache
+from byways.programs.controller.ledger import Ledger
 from byways.proxy import wire
 from byways.proxy.arrays import ON_CPU, Array, ArrayTable, Spec
 from byways.proxy.buffers import HostBuffers
@@ -19,7 +20,6 @@ from byways.proxy.dispatcher import Backend, Dispatcher, Lane, Outcome
 from byways.proxy.errors import RequestError
 from byways.proxy.protocol import Message
 from byways.proxy.tenants import Tenants
-from byways.report.recorder import Recorder
 
 _T = TypeVar("_T")
 

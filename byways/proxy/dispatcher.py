@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from byways._report.recorder import Recorder
 from byways.cluster.errors import FleetError
 from byways.programs import graph
 from byways.programs.graph import Failure
-from byways.programs.instructions import Compiled, HostReply, Parcel, Source
-from byways.programs.shard_store import HOST_LOST
+from byways.programs.runtime.instructions import Compiled, HostReply, Parcel, Source
+from byways.programs.runtime.shard_store import HOST_LOST
 from byways.proxy.errors import RequestError, as_request_error
-from byways.report.recorder import Recorder
 
 _TICK_WALL_SECONDS = 0.01  # how often a shared timeline hears of wall time while a tenant waits
 _IDLE_TICK_WALL_SECONDS = 1

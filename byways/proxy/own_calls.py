@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
+from byways.cluster.config.fault_checks import checked_fault
 from byways.cluster.errors import ConfigError
-from byways.cluster.fault_checks import checked_fault
 from byways.programs import graph
 from byways.proxy import side_channel
 from byways.proxy.context import Client, Pending, then

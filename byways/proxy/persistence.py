@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
 from byways.programs import graph
+from byways.programs.compiler import shardings
 from byways.programs.dtypes import dtype_name, numpy_dtype, size_bytes
 from byways.programs.tiling import cut_box
-from byways.programs.xla import shardings
 from byways.proxy import skipping
 from byways.proxy.array_requests import upload
 from byways.proxy.arrays import Array, Spec

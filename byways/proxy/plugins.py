@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
-from byways.programs.xla import shardings
+from byways.programs.compiler import shardings
 from byways.proxy.arrays import Array, Spec
 from byways.proxy.persistence import Persistence, read_request
 

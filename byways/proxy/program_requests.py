@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs import graph
+from byways.programs.compiler import modules
+from byways.programs.controller.ledger import Demand
 from byways.programs.cost.memory import Memory
-from byways.programs.ledger import Demand
-from byways.programs.xla import modules
 from byways.proxy import colocated, persistence, wire
 from byways.proxy.accounts import admit
 from byways.proxy.array_requests import transfer

@@ -8,10 +8,10 @@ from typing import Any
 import structlog
 from pydantic import ValidationError
 
-from byways.cluster.config import Config, Section
+from byways.cluster.config.schema import Config, Section
 from byways.cluster.errors import ConfigError
-from byways.cluster.pool import Ask, Pool
 from byways.programs import graph
+from byways.programs.controller.pool import Ask, Pool
 from byways.proxy.dispatcher import Dispatcher
 from byways.proxy.errors import RequestError
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
+from byways.programs.compiler import shardings
 from byways.programs.dtypes import STRING, TOKEN, dtype_name, numpy_dtype, pack_strings
 from byways.programs.tiling import Shape, Tiling
-from byways.programs.xla import shardings
 from byways.proxy.arrays import Spec
 from byways.proxy.protocol import Message, message_type, parse
 

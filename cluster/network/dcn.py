@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from byways.cluster.config import NetworkConfig
+from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.faults import Fault
 from byways.cluster.network.fabric import MAX_PLANES, Fabric
 from byways.cluster.network.fluid_routes import Routes, route

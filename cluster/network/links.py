@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from byways.cluster.config import NetworkConfig
+from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.faults import FABRIC_KINDS, Fault
 from byways.cluster.network.dcn import Dcn
 from byways.cluster.network.torus import Torus

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.faults import FABRIC_KINDS, Fault
 from byways.cluster.network.fluid import fair_speeds
 from byways.cluster.network.impairments import change_times

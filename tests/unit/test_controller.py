@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.network.sharing import SharedNetwork
-from byways.cluster.pool import Ask, Pool
 from byways.programs import graph
+from byways.programs.controller.pool import Ask, Pool
 from byways.programs.models import schedules
-from byways.programs.timeline import Timeline
+from byways.programs.timeline.timeline import Timeline
 
 
 class Script:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from byways.cluster.config import Config
-from byways.cluster.config_loader import Setting, load_config
+from byways.cluster.config.loader import Setting, load_config
+from byways.cluster.config.schema import Config
 from byways.cluster.errors import ConfigError
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Fleet

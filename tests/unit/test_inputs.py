@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from byways._estimate.inputs import read_table, read_workload
 from byways._net.scenario import make_scenarios
 from byways.cluster import units
-from byways.cluster.config_loader import load_config, parse_assignment, read_yaml
+from byways.cluster.config.loader import load_config, parse_assignment, read_yaml
+from byways.cluster.config.tables import read_records
 from byways.cluster.errors import ConfigError
 from byways.cluster.faults import parse_fault
 from byways.cluster.slice_names import parse_slice
-from byways.cluster.tables import read_records
 from byways.proxy import side_channel
 
 CELL = st.text("abc 1.,;\"'é", min_size=1).map(str.strip).filter(bool)

@@ -14,7 +14,7 @@ from byways import BywaysError
 from byways._cli import app
 from byways._net.commands import measure, simulator
 from byways._net.scenario import make_scenarios, read_table
-from byways.cluster.config import Config
+from byways.cluster.config.schema import Config
 from byways.cluster.faults import parse_fault
 from byways.cluster.network.impairments import link_state
 from byways.cluster.network.links import Traffic

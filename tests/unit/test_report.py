@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 
 from byways import BywaysError
 from byways._cli import app
-from byways.cluster.config import Config
-from byways.programs.events import Event
+from byways._report.recorder import Recorder
+from byways.cluster.config.schema import Config
 from byways.programs.graph import Receipt
-from byways.report.recorder import Recorder
+from byways.programs.timeline.events import Event
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><b>&amp;"
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"

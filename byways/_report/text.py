@@ -1,0 +1,100 @@
+"""The short table that ends a run."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from byways.cluster.topology import counted
+from byways.cluster.units import size_text
+
+_MAX_ROWS = 6
+_MAX_NOTES = 4
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{seconds / scale:,.2f} {unit}"
+    return f"{seconds * 1e6:.1f} us"
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """To stdout, and as wide as it needs: a cut-off figure would mislead."""
+    table = Table(titles[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in titles[1:]:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=1000).print(table)
+
+
+def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
+    if summary["computations"] or summary["transfers"]:
+        yield _table(summary)
+    busy = ", ".join(f"{part['busy_fraction']:.1%}" for part in summary["slices"])
+    yield Text(
+        f"Simulated {duration(summary['simulated_seconds'])} "
+        f"in {duration(summary['wall_seconds'])} of wall time. Slices busy: {busy}."
+    )
+    peak_bytes = max(part["hbm_peak_bytes"] for part in summary["slices"])
+    yield Text(f"Peak HBM on a device: {size_text(peak_bytes)}. {summary['bottleneck']}")
+    for warning in summary["hbm_warnings"][:_MAX_NOTES]:
+        yield Text(
+            f"HBM {warning['verdict']}: {warning['reason'].partition('. ')[0]}", style="yellow"
+        )
+    cache = summary["cache"]
+    yield Text(f"Programs compiled: {cache['misses']}; found in the cache: {cache['hits']}.")
+    yield from _faults(summary)
+    if summary["shapes_only"]:
+        yield Text(
+            f"Shapes only: {counted(summary['skipped_runs'], 'program run')} timed but not "
+            f"computed; {counted(summary['zero_reads'], 'read')} returned zeros, not real values.",
+            style="yellow",
+        )
+    for key, title in (("unpriced", "Not priced"), ("assumed", "Assumed")):
+        for note in summary[key][:_MAX_NOTES]:
+            yield Text(f"{title}: {note}", style="yellow")
+        if (more := len(summary[key]) - _MAX_NOTES) > 0:
+            yield Text(f"{title}: {more} more, listed in summary.json", style="yellow")
+
+
+def _faults(summary: Mapping[str, Any]) -> Iterator[Text]:
+    for row in summary["faults"][:_MAX_NOTES]:
+        yield Text(f"At {duration(row['start_seconds'])}, {row['effect']}: {row['fault']}")
+    if (more := len(summary["faults"]) - _MAX_NOTES) > 0:
+        yield Text(f"{more} more faults struck; summary.json lists them.")
+    for text in summary["unfired_faults"]:
+        yield Text(f"This fault never fired: {text}", style="yellow")
+    if (goodput := summary["goodput"]) and summary["faults"]:
+        shares = {k: s / summary["simulated_seconds"] for k, s in goodput["seconds"].items()}
+        yield Text(
+            ", ".join(f"{kind} {share:.1%}" for kind, share in shares.items() if share >= 5e-4)
+        )
+    if not summary["repeatable"]:
+        yield Text("A real host process was lost, so this run will not repeat.", style="yellow")
+
+
+def _table(summary: Mapping[str, Any]) -> Table:
+    table = Table("Simulated time in", box=box.SIMPLE_HEAD)
+    for title in ("runs", "mean", "total", "ICI", "DCN"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for key, prefix in (("computations", ""), ("transfers", ""), ("spans", "span ")):
+        rows = summary[key]
+        for row in rows[:_MAX_ROWS]:
+            total = row["total_seconds"]
+            shares = (row["ici_seconds"], row["dcn_seconds"])
+            table.add_row(
+                Text(prefix + row["name"]),
+                f"{row['runs']:,}",
+                duration(row["mean_seconds"]),
+                duration(total),
+                *(f"{seconds / total:.0%}" if seconds else "" for seconds in shares),
+            )
+        if rest := rows[_MAX_ROWS:]:
+            runs, total = (sum(row[name] for row in rest) for name in ("runs", "total_seconds"))
+            table.add_row(f"other {key} ({len(rest)})", f"{runs:,}", "", duration(total))
+    return table

@@ -1,0 +1,1 @@
+"""What the controller owns: the pool, the values, the HBM ledger and the order of work."""

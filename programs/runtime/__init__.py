@@ -1,0 +1,1 @@
+"""What a host does: it holds shards, runs programs, and reports back."""

@@ -1,0 +1,1 @@
+"""Simulated time: a discrete-event simulation of the fleet, driven by its clients."""
