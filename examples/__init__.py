@@ -1,1 +1,1 @@
-"""Stock JAX scripts. `byways demo` runs these very files."""
+"""Stock JAX scripts. `byways demo` runs these very files, and each can be copied alone."""

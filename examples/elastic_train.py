@@ -9,12 +9,15 @@ snapshot is left, it falls back on the last checkpoint. The global batch never c
 
 import argparse
 import os
+import tempfile
 import time
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pathwaysutils
@@ -24,12 +27,10 @@ from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
 from pathwaysutils.reshard import reshard
 
 import byways
-from byways.examples.train import counting_batches
-from byways.programs.models import training
-from byways.programs.models.architecture import PRESETS, Recipe
-from byways.programs.models.model import Model
+from byways import transformer
+from byways.transformer import BATCH, PRESETS, Model, Recipe
 
-OPTIMIZER = training.adamw(3e-3)
+OPTIMIZER = transformer.adamw(3e-3)
 
 
 @cache
@@ -40,7 +41,26 @@ def programs(name: str, slices: tuple[int, ...]) -> tuple[Model, Any, Any]:
         Recipe(attention="dense", precision="f32") if name == "tiny" else Recipe(vocab_tiling=4)
     )
     model = Model(PRESETS[name], recipe, Mesh(np.array(devices), ("dp", "fsdp")))
-    return model, training.make_init(model, OPTIMIZER), training.make_step(model, OPTIMIZER)
+    return model, transformer.make_init(model, OPTIMIZER), transformer.make_step(model, OPTIMIZER)
+
+
+@partial(jax.jit, static_argnames=("model", "batch", "length"))
+def draw_batch(model: Model, counter: jax.Array, batch: int, length: int) -> list[jax.Array]:
+    """The next counter, the inputs and the targets. Drawing on the devices saves an upload."""
+    key = jax.random.fold_in(jax.random.key(int(os.environ.get("BYWAYS_SEED", 0))), counter)
+    starts = model.place(jax.random.randint(key, (batch, 1), 0, model.arch.vocab), BATCH)
+    tokens = [(starts + jnp.arange(length) + shift) % model.arch.vocab for shift in (0, 1)]
+    return [model.place(counter + 1), *(model.place(x, BATCH) for x in tokens)]
+
+
+def counting_batches(
+    model: Model, first: int, batch: int, length: int
+) -> Iterator[list[jax.Array]]:
+    """Inputs and targets for each step from `first`. A sequence counts up from a random token."""
+    counter = jax.device_put(np.int32(first), model.sharding())
+    while True:
+        counter, *tokens = draw_batch(model, counter, batch, length)
+        yield tokens
 
 
 def in_memory(state: Any, kind: str) -> Any:
@@ -48,10 +68,13 @@ def in_memory(state: Any, kind: str) -> Any:
 
 
 class Trainer:
+    """Trains on whichever slices are up, and keeps what it needs to go on after losing some."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         # A slice fails as a whole, so checking one device of each is enough, and far quicker.
         probes = {device.slice_index: device for device in jax.devices()}
-        self.options, self.manager = options, Manager(list(probes.values()))
+        self.options = options
+        self.manager = Manager(list(probes.values()))
         self.snapshot: tuple[int, Any] | None = None  # the next step, and the state before it
         self.checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
         self.folder = Path(options.checkpoints).absolute()
@@ -65,7 +88,9 @@ class Trainer:
         return retry(self.attempt)()
 
     def attempt(self) -> Any:
-        options, active = self.options, tuple(sorted(self.manager.active_slice_indices))
+        """Trains on the slices that are up now, until the end or until they change."""
+        options = self.options
+        active = tuple(sorted(self.manager.active_slice_indices))
         model, init, train = programs(options.model, active)
         with byways.span("reinitialize"):
             first, state = self.recover(model) or (0, init(np.zeros(2, np.uint32)))
@@ -90,16 +115,24 @@ class Trainer:
         return jax.device_get(state[0]) if options.model == "tiny" else None
 
     def recover(self, model: Model) -> tuple[int, Any] | None:
-        shapes = training.state_shapes(model, OPTIMIZER)
-        if self.snapshot is not None:
-            step, snapshot = self.snapshot
-            for copy in split_by_mesh_axis(snapshot, "dp"):
-                try:
-                    survivor = jax.block_until_ready(in_memory(copy, "device"))
-                except jax.errors.JaxRuntimeError:
-                    continue
-                shardings = jax.tree.map(lambda x: x.sharding, shapes)
-                return step, jax.block_until_ready(reshard(survivor, shardings, donate=True))
+        """The next step and the state before it, on `model`'s slices. None if nothing was saved."""
+        shapes = transformer.state_shapes(model, OPTIMIZER)
+        return self.from_snapshot(shapes) or self.from_checkpoint(shapes)
+
+    def from_snapshot(self, shapes: Any) -> tuple[int, Any] | None:
+        if self.snapshot is None:
+            return None
+        step, snapshot = self.snapshot
+        for copy in split_by_mesh_axis(snapshot, "dp"):
+            try:
+                survivor = jax.block_until_ready(in_memory(copy, "device"))
+            except jax.errors.JaxRuntimeError:  # this copy's slice was lost
+                continue
+            shardings = jax.tree.map(lambda x: x.sharding, shapes)
+            return step, jax.block_until_ready(reshard(survivor, shardings, donate=True))
+        return None
+
+    def from_checkpoint(self, shapes: Any) -> tuple[int, Any] | None:
         step = max((int(p.name) for p in self.folder.glob("*") if p.name.isdigit()), default=0)
         if not step:
             return None
@@ -130,8 +163,12 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     pathwaysutils.initialize()
     options = parse()
-    options.checkpoints = options.checkpoints or Path(os.environ["BYWAYS_SCRATCH"], "checkpoints")
-    if (weights := Trainer(options).run()) is not None:
+    with tempfile.TemporaryDirectory() as temporary:
+        # `byways run` names a folder that lasts even if it restarts this script.
+        scratch = os.environ.get("BYWAYS_SCRATCH", temporary)
+        options.checkpoints = options.checkpoints or Path(scratch, "checkpoints")
+        weights = Trainer(options).run()
+    if weights is not None:
         flat = np.concatenate([np.ravel(x) for x in jax.tree.leaves(weights)])
         print(f"final weights: norm {np.linalg.norm(flat):.5f}, mean {flat.mean():.7f}")
 

@@ -35,7 +35,7 @@ def meshes() -> dict[str, Mesh]:
     }
 
 
-def measure(mesh: Mesh, size: int, check: bool) -> str:
+def measure(mesh: Mesh, size: int, *, check: bool) -> str:
     """The sum runs over the `slice` and `y` axes, so it ends in an all-reduce over both."""
     summed = ("slice", "y")
     shardings = NamedSharding(mesh, P("x", summed)), NamedSharding(mesh, P(summed))
@@ -72,7 +72,7 @@ def main() -> None:
     options = parser.parse_args()
     print("           devices  call ms device ms  TFLOP/s  ICI  DCN")
     for name, mesh in meshes().items():
-        print(f"{name:10} {measure(mesh, options.size, options.check)}", flush=True)
+        print(f"{name:10} {measure(mesh, options.size, check=options.check)}", flush=True)
 
 
 if __name__ == "__main__":

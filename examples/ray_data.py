@@ -8,20 +8,30 @@ import argparse
 import jax
 import numpy as np
 import ray
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
 
 import byways
-from byways.examples.train import fleet_mesh
-from byways.programs.models import training
-from byways.programs.models.architecture import PRESETS, Recipe
-from byways.programs.models.model import BATCH, Model
+from byways import transformer
+from byways.transformer import BATCH, PRESETS, Model, Recipe
 
-ARCH, LENGTH = PRESETS["tiny"], 16
+ARCH = PRESETS["tiny"]
+LENGTH = 16
+
+
+def fleet_mesh() -> Mesh:
+    """One row of devices for each slice."""
+    slices = len({device.slice_index for device in jax.devices()})
+    within = (1, jax.device_count() // slices)
+    return Mesh(mesh_utils.create_hybrid_device_mesh(within, (slices, 1)), ("dp", "fsdp"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10)
-    steps, batch, vocab = parser.parse_args().steps, 4 * jax.device_count(), ARCH.vocab
+    steps = parser.parse_args().steps
+    batch = 4 * jax.device_count()
+    vocab = ARCH.vocab  # so that Ray's workers get a number, and need not import the model
 
     def tokenize(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         tokens = ((7 * rows["id"][:, None] + np.arange(LENGTH + 1)) % vocab).astype(np.int32)
@@ -29,12 +39,14 @@ def main() -> None:
 
     ray.init(address="auto")  # `byways run` has set RAY_ADDRESS
     context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order, context.enable_progress_bars = True, False
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = False
     dataset = ray.data.range(steps * batch, override_num_blocks=2).map_batches(tokenize)
 
-    model, optimizer = Model(ARCH, Recipe("dense"), fleet_mesh()), training.adamw(3e-3)
-    train = training.make_step(model, optimizer)
-    state = training.make_init(model, optimizer)(np.zeros(2, np.uint32))
+    model = Model(ARCH, Recipe(attention="dense"), fleet_mesh())
+    optimizer = transformer.adamw(3e-3)
+    train = transformer.make_step(model, optimizer)
+    state = transformer.make_init(model, optimizer)(np.zeros(2, np.uint32))
     for step, rows in enumerate(dataset.iter_batches(batch_size=batch)):
         arrays = jax.device_put((rows["inputs"], rows["targets"]), model.sharding(BATCH))
         state, loss = train(state, *arrays)

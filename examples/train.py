@@ -17,19 +17,20 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 import byways
-from byways.programs.models import training
-from byways.programs.models.architecture import PRESETS, Recipe
-from byways.programs.models.model import BATCH, Model
+from byways import transformer
+from byways.transformer import BATCH, PRESETS, Model, Recipe
 
 
 def fleet_mesh() -> Mesh:
+    """One row of devices for each slice."""
     slices = len({device.slice_index for device in jax.devices()})
     within = (1, jax.device_count() // slices)
     return Mesh(mesh_utils.create_hybrid_device_mesh(within, (slices, 1)), ("dp", "fsdp"))
 
 
-@partial(jax.jit, static_argnums=(0, 2, 3))
+@partial(jax.jit, static_argnames=("model", "batch", "length"))
 def draw_batch(model: Model, counter: jax.Array, batch: int, length: int) -> list[jax.Array]:
+    """The next counter, the inputs and the targets. Drawing on the devices saves an upload."""
     key = jax.random.fold_in(jax.random.key(int(os.environ.get("BYWAYS_SEED", 0))), counter)
     starts = model.place(jax.random.randint(key, (batch, 1), 0, model.arch.vocab), BATCH)
     tokens = [(starts + jnp.arange(length) + shift) % model.arch.vocab for shift in (0, 1)]
@@ -54,19 +55,20 @@ def main() -> None:
     parser.add_argument("--batch-per-device", type=int, default=2)
     options = parser.parse_args()
 
-    recipe = Recipe("dense") if options.model == "tiny" else Recipe(vocab_tiling=4)
-    model, optimizer = Model(PRESETS[options.model], recipe, fleet_mesh()), training.adamw(3e-3)
-    train = training.make_step(model, optimizer)
-    state = jax.block_until_ready(training.make_init(model, optimizer)(np.zeros(2, np.uint32)))
-    batches = counting_batches(
-        model, 0, options.batch_per_device * jax.device_count(), options.seq_len
-    )
+    recipe = Recipe(attention="dense") if options.model == "tiny" else Recipe(vocab_tiling=4)
+    model = Model(PRESETS[options.model], recipe, fleet_mesh())
+    optimizer = transformer.adamw(3e-3)
+    train = transformer.make_step(model, optimizer)
+    state = jax.block_until_ready(transformer.make_init(model, optimizer)(np.zeros(2, np.uint32)))
+    batch = options.batch_per_device * jax.device_count()
+    batches = counting_batches(model, first=0, batch=batch, length=options.seq_len)
     for step in range(options.steps):
         start = time.perf_counter()
         with byways.span("step", step=step):
             state, loss = train(state, *next(batches))
             byways.record("loss", loss)
-        byways.record("step_seconds", seconds := time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        byways.record("step_seconds", seconds)
         print(f"step {step:3}  loss {loss:.3f}  {seconds:.4f} s", flush=True)
 
 

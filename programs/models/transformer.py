@@ -20,6 +20,7 @@ _ROPE_BASE = 10_000
 
 
 def embed(model: Model, weights: Weights, tokens: Array) -> Array:
+    """Turns tokens of [batch, length] into the first layer's input."""
     table = model.gathered("embedding", weights["embedding"])
     return _residual(model, table.at[tokens].get(mode="promise_in_bounds"))
 
@@ -27,7 +28,10 @@ def embed(model: Model, weights: Weights, tokens: Array) -> Array:
 def layer(
     model: Model, x: Array, weights: Weights, positions: Array, attend: Attend
 ) -> tuple[Array, Any]:
-    """`x` is [batch, length, d_model], and `positions` is [batch or 1, length]."""
+    """Applies one layer, and passes on the second result of `attend`, such as a KV cache.
+
+    `x` is [batch, length, d_model], and `positions` is [batch or 1, length].
+    """
     project = partial(_project, model, weights)
     x = checkpoint_name(x, "layer_input")
     normed = _norm(model, x, weights["attention_norm"])
@@ -44,15 +48,17 @@ def layer(
     return x + checkpoint_name(_residual(model, fed), "mlpwo"), extra
 
 
+def _attend_causally(model: Model, q: Array, k: Array, v: Array) -> tuple[Array, None]:
+    return causal_attention(model, q, k, v), None
+
+
 def run_layers(model: Model, x: Array, layers: Weights, positions: Array) -> Array:
     """Applies stacked `layers` to whole sequences, under the recipe's remat policy."""
-
-    def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
-        return causal_attention(model, q, k, v), None
-
-    step: Any = partial(layer, model, positions=positions, attend=attend)
+    step: Any = partial(layer, model, positions=positions, attend=partial(_attend_causally, model))
     if model.recipe.remat != "none":
-        step = jax.checkpoint(step, policy=_policy(model), prevent_cse=not model.recipe.scan_layers)
+        step = jax.checkpoint(
+            step, policy=_remat_policy(model), prevent_cse=not model.recipe.scan_layers
+        )
     if model.recipe.scan_layers:
         return lax.scan(step, x, layers)[0]
     for weights in zip(*map(jnp.unstack, layers.values()), strict=True):
@@ -60,18 +66,11 @@ def run_layers(model: Model, x: Array, layers: Weights, positions: Array) -> Arr
     return x
 
 
-def whole_layer(model: Model) -> Callable[[Array, Weights], Array]:
-    """One layer, on whole sequences, with no remat. The mesh must have no context axis."""
-
-    def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
-        return causal_attention(model, q, k, v), None
-
-    return lambda x, weights: layer(model, x, weights, jnp.arange(x.shape[1])[None], attend)[0]
-
-
-def layer_states(model: Model, x: Array, layers: Weights) -> tuple[Array, Array]:
-    """The output of stacked `layers`, and the input of each."""
-    return lax.scan(lambda x, weights: (whole_layer(model)(x, weights), x), x, layers)
+def apply_layer(model: Model, x: Array, weights: Weights) -> Array:
+    """Applies one layer to whole sequences, with no remat. The mesh must have no context axis."""
+    positions = jnp.arange(x.shape[1])[None]
+    y, _ = layer(model, x, weights, positions, partial(_attend_causally, model))
+    return y
 
 
 def unembedding(model: Model, weights: Weights) -> Array:
@@ -90,8 +89,9 @@ def _residual(model: Model, x: Array) -> Array:
     return model.place(x, BATCH, "context", "tp" if x.shape[1] > 1 else None)
 
 
-def _policy(model: Model) -> Any:
-    recipe, policies = model.recipe, jax.checkpoint_policies
+def _remat_policy(model: Model) -> Any:
+    recipe = model.recipe
+    policies = jax.checkpoint_policies
     if recipe.remat == "minimal":
         return policies.save_only_these_names("q", "k", "v", "out_proj", "mlpwi", "mlpwo")
     if recipe.remat == "full":
@@ -125,6 +125,7 @@ def _heads(model: Model, x: Array) -> Array:
 
 
 def _rotate(x: Array, positions: Array) -> Array:
+    """Rotary position embeddings."""
     half = x.shape[3] // 2
     angles = positions[..., None, None] * _ROPE_BASE ** (-jnp.arange(half) / half)
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)

@@ -9,10 +9,9 @@ import jax
 import numpy as np
 import pytest
 
+from byways import transformer
 from byways.examples.train import counting_batches
-from byways.programs.models import training
-from byways.programs.models.architecture import PRESETS, Recipe
-from byways.programs.models.model import Model
+from byways.transformer import PRESETS, Model, Recipe
 
 STEPS = 60
 ELASTIC = ("demo", "elastic", "--tpu", "v5e-1")
@@ -24,10 +23,10 @@ def fault_free_norm():
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:1]), "dp")
     model, optimizer = (
         Model(PRESETS["tiny"], Recipe("dense", precision="f32"), mesh),
-        training.adamw(3e-3),
+        transformer.adamw(3e-3),
     )
-    state = training.make_init(model, optimizer)(np.zeros(2, np.uint32))
-    train = training.make_step(model, optimizer)
+    state = transformer.make_init(model, optimizer)(np.zeros(2, np.uint32))
+    train = transformer.make_step(model, optimizer)
     for batch in itertools.islice(counting_batches(model, 0, 6, 16), STEPS):
         state, _ = train(state, *batch)
     return np.linalg.norm(np.concatenate([np.ravel(x) for x in jax.tree.leaves(state[0])]))

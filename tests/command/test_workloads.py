@@ -9,10 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 from jax.sharding import Mesh
 
+from byways import transformer
 from byways.examples import rl_loop
-from byways.programs.models import decoding, grpo, training
-from byways.programs.models.architecture import PRESETS
-from byways.programs.models.model import Model
+from byways.transformer import PRESETS, Model
 
 
 def test_rl_with_no_lag_equals_the_synchronous_loop(byways, head):
@@ -21,12 +20,14 @@ def test_rl_with_no_lag_equals_the_synchronous_loop(byways, head):
     )
     size, rewards = rl_loop.SMALL, []
     model = Model(PRESETS["tiny"], size.recipe, Mesh(np.array(jax.devices("cpu")[:1]), "dp"))
-    state = training.make_init(model, rl_loop.OPTIMIZER)(np.array([1, 0], np.uint32))
-    train = training.make_step(model, rl_loop.OPTIMIZER, grpo.loss)
+    state = transformer.make_init(model, rl_loop.OPTIMIZER)(np.array([1, 0], np.uint32))
+    train = transformer.make_step(model, rl_loop.OPTIMIZER, rl_loop.grpo_loss)
 
     @jax.jit
     def sample(weights, key, prompts):
-        return decoding.extend(model, weights, decoding.begin(model, weights, key, prompts, 4), 4)
+        return transformer.extend(
+            model, weights, transformer.begin(model, weights, key, prompts, 4), 4
+        )
 
     for step in range(12):
         prompts, lengths = rl_loop.problems(size, 0, step)

@@ -6,12 +6,12 @@ import optax
 import pytest
 from jax.sharding import Mesh
 
-from byways import BywaysError
-from byways.programs.models import pipeline, schedules, training
-from byways.programs.models.architecture import PRESETS, Recipe
-from byways.programs.models.model import Model
+from byways import BywaysError, transformer
+from byways.examples import pipeline
+from byways.transformer import PRESETS, Model, Recipe
 
-ARCH, RECIPE = replace(PRESETS["tiny"], layers=5), Recipe("dense", remat="none", precision="f32")
+ARCH = replace(PRESETS["tiny"], layers=5)
+RECIPE = Recipe(attention="dense", remat="none", precision="f32")
 TOKENS = np.random.default_rng(0).integers(ARCH.vocab, size=(4, 2, 9), dtype=np.int32)
 
 
@@ -25,18 +25,16 @@ def test_gradients_equal_the_unpipelined_ones():
     meshes = [Mesh(np.array([jax.devices()[first]]), "fsdp") for first in (0, 16)]
     chunks = pipeline.make_chunks(ARCH, RECIPE, meshes, 4, optax.sgd(1))
     states = [chunk.init(np.array([0, i], np.uint32)) for i, chunk in enumerate(chunks)]
-    states = pipeline.accumulate(chunks, states, schedules.interleaved(2, 4), TOKENS)
-    whole, rows = (
-        Model(ARCH, RECIPE, Mesh(np.array(jax.devices("cpu")[:1]), "dp")),
-        TOKENS.reshape(8, 9),
-    )
+    states = pipeline.accumulate(chunks, states, pipeline.interleaved(2, 4), TOKENS)
+    whole = Model(ARCH, RECIPE, Mesh(np.array(jax.devices("cpu")[:1]), "dp"))
+    rows = TOKENS.reshape(8, 9)
     with jax.default_device(jax.devices("cpu")[0]):
         loss = jax.value_and_grad(
-            lambda w: -training.log_likelihoods(whole, w, rows[:, :-1], rows[:, 1:]).mean()
+            lambda w: -transformer.log_likelihoods(whole, w, rows[:, :-1], rows[:, 1:]).mean()
         )
         value, want = jax.device_get(jax.jit(loss)(joined([state.weights for state in states])))
-    assert float(states[-1].sums[1]) / 4 == pytest.approx(value)
-    got = joined([state.sums[0] for state in states])
+    assert float(states[-1].sums.loss) / 4 == pytest.approx(value)
+    got = joined([state.sums.grads for state in states])
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a / 4, b, atol=1e-6), got, want)
 
 

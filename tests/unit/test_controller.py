@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from byways.cluster.config.schema import Config
 from byways.cluster.network.sharing import SharedNetwork
+from byways.examples import pipeline
 from byways.programs import graph
 from byways.programs.controller.pool import Ask, Pool
-from byways.programs.models import schedules
 from byways.programs.timeline.timeline import Timeline
 
 
@@ -65,12 +65,12 @@ def test_with_no_gang_scheduling_independent_collectives_deadlock_and_others_do_
         assert not any(failure(seed, **safe) for seed in range(20))
 
 
-@given(st.sampled_from(list(schedules.SCHEDULES)), st.integers(1, 6), st.integers(1, 3))
+@given(st.sampled_from(list(pipeline.SCHEDULES)), st.integers(1, 6), st.integers(1, 3))
 def test_a_schedules_bubble(name, stages, rounds):
     microbatches = stages * rounds
-    schedule = schedules.SCHEDULES[name](stages, microbatches)
-    each, script, made = schedules.chunk_count(schedule) // stages, Script("v5e-1", stages), {}
-    for direction, chunk, microbatch in schedules.dispatch_order(schedule):
+    schedule = pipeline.SCHEDULES[name](stages, microbatches)
+    each, script, made = pipeline.chunk_count(schedule) // stages, Script("v5e-1", stages), {}
+    for direction, chunk, microbatch in pipeline.dispatch_order(schedule):
         needed = [made[microbatch]] if microbatch in made else []
         made[microbatch] = script.run([chunk % stages], 1 + (direction == "backward"), *needed)
     seconds = script.wait(*made.values()).clock_ns / 1e9
