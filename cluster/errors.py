@@ -1,8 +1,11 @@
 """Byways' error types."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class BywaysError(Exception):
-    """Base class. The message names the cause and the mend, so it is shown with no traceback."""
+    """Base class. The message names the cause and the fix, so it is shown with no traceback."""
 
 
 class ConfigError(BywaysError, ValueError):
@@ -19,3 +22,12 @@ class FleetError(BywaysError, RuntimeError):
 
 class ProcessLostError(FleetError):
     """An actor's process died, or stopped answering."""
+
+
+@contextlib.contextmanager
+def located(place: object) -> Iterator[None]:
+    """Starts the message of any `ConfigError` raised inside with `place`, such as a file."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None

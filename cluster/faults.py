@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from byways.cluster.errors import ConfigError
-from byways.cluster.units import SECONDS, SHARE, quantity
+from byways.cluster.units import SECONDS, SHARE, quantity, whole_number
 
 _LINK = ("leaf", "spine", "plane?")
 _SWITCH = ("leaf?", "spine?", "plane?")
@@ -41,8 +41,9 @@ ANY_SLICE = -1  # `slice=any`: drawn from the seed each time that the fault stri
 
 @dataclass(frozen=True)
 class Fault:
-    """A place that is None means all such places, or the first host. Times are simulated.
+    """One simulated failure: what breaks, where, when and for how long.
 
+    A place that is None means all such places, or the first host.
     With `step` or `during`, `at_seconds` counts from the start of that span.
     """
 
@@ -89,13 +90,25 @@ def parse_fault(text: str) -> Fault:
 
 def _parse(text: str) -> Fault:
     kind, *pairs = text.split() or [""]
-    if (kind := kind.lower().replace("_", "-")) not in _KINDS:
-        near = difflib.get_close_matches(kind, _KINDS, 3) or _KINDS
+    kind = kind.lower().replace("_", "-")
+    if kind not in _KINDS:
+        near = difflib.get_close_matches(kind, _KINDS, n=3) or _KINDS
         raise ValueError(f"there is no kind {kind!r}; valid are {', '.join(near)}")
+    given = _read_pairs(kind, pairs)
+    _check_keys(kind, given)
+    if kind == "switch-reboot":
+        given.setdefault("for", 120)  # published: MRC paper, arXiv 2605.04333
+    fields = {f"{key}_seconds" if key in _DURATIONS else key: given[key] for key in given}
+    return Fault(text=text, kind=kind, **fields)
+
+
+def _read_pairs(kind: str, pairs: list[str]) -> dict[str, Any]:
     keys = [*(key.rstrip("?") for key in _KINDS[kind]), *_TRIGGERS, "for"]
     given: dict[str, Any] = {}
-    for key, _, value in (pair.partition("=") for pair in pairs):
-        if (key := key.lower()) not in keys or not value or key in given:
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        key = key.lower()
+        if key not in keys or not value or key in given:
             raise ValueError(
                 f"expected KEY=VALUE at {key!r}, once each; valid keys are {', '.join(keys)}"
             )
@@ -103,6 +116,10 @@ def _parse(text: str) -> Fault:
             given[key] = _value(key, value)
         except ValueError as error:
             raise ValueError(f"{key} is {value!r}: {error}") from None
+    return given
+
+
+def _check_keys(kind: str, given: dict[str, Any]) -> None:
     if missing := [key for key in _KINDS[kind] if not key.endswith("?") and key not in given]:
         raise ValueError(f"{kind} needs {' and '.join(f'{key}=' for key in missing)}")
     if kind.startswith("switch") and ("leaf" in given) == ("spine" in given):
@@ -111,11 +128,6 @@ def _parse(text: str) -> Fault:
         raise ValueError("mtbf= needs for=, and goes with neither step= nor during=")
     if kind == "link-flap" and given.get("for", math.inf) > _MAX_FLAPS * given["period"]:
         raise ValueError(f"link-flap needs for=, of at most {_MAX_FLAPS:,} periods")
-    if kind == "switch-reboot":
-        given.setdefault("for", 120)  # published: MRC paper, arXiv 2605.04333
-    return Fault(
-        text, kind, **{f"{k}_seconds" if k in _DURATIONS else k: v for k, v in given.items()}
-    )
 
 
 def _value(key: str, text: str) -> Any:
@@ -123,7 +135,8 @@ def _value(key: str, text: str) -> Any:
         return text
     if key in _DURATIONS:
         seconds = quantity(text, SECONDS)
-        if not (0 if key in ("at", "notice") else 1e-9) <= seconds <= 1e9:
+        least_seconds = 0 if key in ("at", "notice") else 1e-9
+        if not least_seconds <= seconds <= 1e9:
             raise ValueError("valid are times above 0 and up to 1e9 s, such as 90s or 5ms")
         return seconds
     if key == "loss":
@@ -140,6 +153,6 @@ def _value(key: str, text: str) -> Any:
         return "xyz".index(text.lower())
     if key == "slice" and text.lower() == "any":
         return ANY_SLICE
-    if not text.isdecimal():
+    if (index := whole_number(text)) < 0:
         raise ValueError("valid are whole numbers from 0")
-    return int(text)
+    return index

@@ -31,22 +31,26 @@ _GENERATIONS = {
     "v7x": "tpu7x",
     "ironwood": "tpu7x",
 }
-_NAME = re.compile(r"(?P<generation>.+?)[-:_ ]+(?P<size>\d{1,6}(?:x\d{1,6})*)")
+_NAME = re.compile(r"(?P<generation>.+?)[-:_\s]+(?P<size>\d{1,6}(?:x\d{1,6})*)")
 
 _FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
 _SUB_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
 
 
+def chip_named(name: str) -> Chip | None:
+    """The TPU for `v6e`, `TPU v6e`, `Trillium` and the like, or None."""
+    generation = _GENERATIONS.get(re.sub(r"[-:_\s]", "", name.lower()).removeprefix("tpu"))
+    return None if generation is None else CHIPS[generation]
+
+
 def parse_slice(name: str) -> SliceShape:
     """Reads `v5e-16`, `v5litepod-16`, `tpuv5e:4x4`, `tpu7x-4x4x4` and the like."""
-    match = _NAME.fullmatch(name.strip().lower())
-    spelling = match["generation"] if match else name.lower()
-    generation = _GENERATIONS.get(re.sub(r"[-:_ ]", "", spelling).removeprefix("tpu"))
-    if generation is None:
+    match = _NAME.fullmatch(name.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x"))
+    chip = chip_named(match["generation"] if match else name)
+    if chip is None:
         raise ConfigError(
             f"expected one of {', '.join(CHIPS)} and a size, as in v5e-16, v5p-128 or tpu7x-4x4x4"
         )
-    chip = CHIPS[generation]
     if match is None:
         raise ConfigError(f"the size is missing; {_sizes_text(chip, near=0)}")
     numbers = tuple(int(side) for side in match["size"].split("x"))
@@ -91,7 +95,8 @@ def _checked_topology(chip: Chip, sides: Topology) -> Topology:
 
 
 def _sizes_text(chip: Chip, near: int) -> str:
-    sizes = sorted(sorted(default_topologies(chip), key=lambda size: abs(size - near))[:8])
+    by_distance = sorted(default_topologies(chip), key=lambda size: abs(size - near))
+    sizes = sorted(by_distance[:8])
     counts = "chips" if chip.cores == 1 else "TensorCores, two per chip"
     names = ", ".join(f"{chip.name}-{size}" for size in sizes)
     return f"the nearest valid ones are {names} (the number counts {counts})"

@@ -19,7 +19,7 @@ _Id = TypeVar("_Id", int, Ints)
 
 @dataclass(frozen=True)
 class SliceShape:
-    """Chips joined by ICI."""
+    """The chips of one slice, and how ICI joins them."""
 
     chip: Chip
     topology: tuple[int, ...]
@@ -156,5 +156,8 @@ class HostMap:
     def spread(self, nodes: list[str]) -> list[list[str]]:
         """The node for each process of each slice. A slice takes several only if some are spare."""
         slices = self.fleet.slices
-        own = [nodes[i::slices] or [nodes[i % len(nodes)]] for i in range(slices)]
-        return [[mine[i % len(mine)] for i in range(self.per_slice)] for mine in own]
+        placed = []
+        for index in range(slices):
+            own = nodes[index::slices] or [nodes[index % len(nodes)]]
+            placed.append([own[process % len(own)] for process in range(self.per_slice)])
+        return placed

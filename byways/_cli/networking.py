@@ -11,6 +11,8 @@ from byways.cluster.errors import ConfigError
 
 
 class _Level(StrEnum):
+    """The choices of `--level`."""
+
     flow = "flow"
     packet = "packet"
 
@@ -20,7 +22,9 @@ def net(
     table: Annotated[
         Path | None, typer.Option(metavar="RUNS.csv", help="A scenario a row.")
     ] = None,
-    level: Annotated[_Level | None, typer.Option(help="Default: the file's, else packet.")] = None,
+    level: Annotated[
+        _Level | None, typer.Option(case_sensitive=False, help="Default: the file's, else packet.")
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Throughput over time.")
     ] = None,
@@ -29,11 +33,11 @@ def net(
     """Simulate flows on a fabric, or an all-to-all on a torus."""
     from byways._net import commands
 
-    chosen: Any = level and level.value
+    chosen: Any = None if level is None else level.value
     if scenario is not None and table is None:
-        commands.run_file(scenario, chosen, as_json, plot)
+        commands.run_file(scenario, chosen, as_json=as_json, plot=plot)
     elif scenario is None and table is not None and plot is None:
-        commands.run_table(table, chosen, as_json)
+        commands.run_table(table, chosen, as_json=as_json)
     else:
         raise ConfigError(
             f"give either a scenario (a YAML file, {', '.join(commands.READY)}), "

@@ -1,6 +1,8 @@
 """`byways estimate` and `byways plan`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +12,7 @@ import typer
 from byways._cli.options import ConfigFile, Json, Set
 from byways.cluster.config.loader import load_config, parse_assignment
 from byways.cluster.errors import ConfigError
+from byways.cluster.units import DOLLARS, MULTIPLES, SHARE, Units, quantity, whole_number
 
 _Rank = StrEnum("_Rank", "time cost")
 _Precision = StrEnum("_Precision", "bf16 int8 fp8")
@@ -32,11 +35,12 @@ def estimate(
     ] = None,
 ) -> None:
     """Predict a step's time and HBM, with no Ray."""
-    if (path := workload or table) is None or (workload and table):
+    path = workload or table
+    if path is None or (workload and table):
         raise ConfigError("give either WORKLOAD.yaml or --table RUNS.csv")
     settings = list(map(parse_assignment, assignments or ()))
     for setting in settings:
-        if not setting.key.startswith("network"):
+        if not setting.key.lower().startswith("network"):
             raise ConfigError(
                 f"--set {setting.key}: valid here are network keys; set the rest in {path}"
             )
@@ -44,17 +48,16 @@ def estimate(
     _keep_jax_on_cpu()
     from byways._estimate import commands
 
-    (commands.estimate_table if table else commands.estimate_file)(
-        path, network, as_json, tpu_compiler
-    )
+    if table:
+        commands.estimate_table(path, network, as_json=as_json, use_compiler=tpu_compiler)
+    else:
+        commands.estimate_file(path, network, as_json=as_json, use_compiler=tpu_compiler)
 
 
 def plan(
     model: Annotated[str, typer.Option(metavar="NAME", help="A preset, such as llama3.1-70b.")],
     tokens: Annotated[str, typer.Option(metavar="N", help="To train on, such as 1T.")],
-    chips: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="A budget of chips.")
-    ] = None,
+    chips: Annotated[str | None, typer.Option(metavar="N", help="A budget of chips.")] = None,
     usd: Annotated[str | None, typer.Option(metavar="N", help="A budget of dollars.")] = None,
     chip: Annotated[
         list[str] | None,
@@ -63,7 +66,7 @@ def plan(
     price: Annotated[
         list[str] | None, typer.Option(metavar="CHIP=USD", help="A price for a chip-hour.")
     ] = None,
-    seq_len: Annotated[int, typer.Option(min=1, metavar="N")] = 8192,
+    seq_len: Annotated[str, typer.Option(metavar="N")] = "8192",
     max_batch_tokens: Annotated[str, typer.Option(metavar="N", help="In one step.")] = "17M",
     precision: _Precision = _Precision.bf16,
     rank: _Rank = _Rank.time,
@@ -77,23 +80,53 @@ def plan(
     """Rank the fleets, meshes, batches and remat policies that can train a model."""
     if chips is None and usd is None:
         raise ConfigError("give a budget: --chips N, --usd N, or both")
+    prices = dict(map(_price, price or ()))
     _keep_jax_on_cpu()
     from byways._estimate import commands, inputs
     from byways._estimate.plan import Goal
 
     goal = Goal(
-        inputs.preset(model),
-        commands.amount("--tokens", tokens),
-        seq_len,
-        commands.amount("--max-batch-tokens", max_batch_tokens),
-        chips,
-        None if usd is None else commands.amount("--usd", usd),
-        precision.value,
-        commands.amount("--failure-rate", failure_rate),
-        load_config(config, map(parse_assignment, assignments or ())),
+        arch=inputs.preset(model),
+        tokens=_amount("--tokens", tokens, MULTIPLES),
+        seq_len=_count("--seq-len", seq_len),
+        max_batch_tokens=_amount("--max-batch-tokens", max_batch_tokens, MULTIPLES),
+        max_chips=None if chips is None else _count("--chips", chips),
+        max_usd=None if usd is None else _amount("--usd", usd, DOLLARS),
+        precision=precision.value,
+        failures_per_host_day=_amount("--failure-rate", failure_rate, SHARE),
+        config=load_config(config, map(parse_assignment, assignments or ())),
     )
-    candidates = commands.chosen_chips(chip or (), price or ())
-    commands.print_plan(model, goal, candidates, rank == _Rank.cost, as_json)
+    candidates = commands.chosen_chips(chip or (), prices)
+    commands.print_plan(model, goal, candidates, by_cost=rank == _Rank.cost, as_json=as_json)
+
+
+def _price(text: str) -> tuple[str, float]:
+    chip, equals, usd = text.partition("=")
+    if not equals:
+        raise ConfigError(f"--price {text}: expected CHIP=USD, as in v6e=1.89")
+    return chip, _amount(f"--price {chip}", usd, DOLLARS)
+
+
+def _amount(option: str, text: str, units: Units) -> float:
+    with _reading(option, text):
+        if (number := quantity(text, units)) <= 0:
+            raise ValueError("valid is a number above 0")
+    return number
+
+
+def _count(option: str, text: str) -> int:
+    with _reading(option, text):
+        if (number := whole_number(text)) < 1:
+            raise ValueError("valid are whole numbers from 1")
+    return number
+
+
+@contextmanager
+def _reading(option: str, text: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{option} is {text!r}: {error}") from None
 
 
 def _keep_jax_on_cpu() -> None:

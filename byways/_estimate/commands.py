@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,14 @@ from byways._report.text import print_table
 from byways.cluster.chips import CHIPS, GIB, Chip
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.errors import ConfigError
+from byways.cluster.slice_names import chip_named
 
 _SCHEMA = 1
 
 
-def estimate_file(path: Path, network: NetworkConfig, as_json: bool, compiler: bool) -> None:
+def estimate_file(path: Path, network: NetworkConfig, *, as_json: bool, use_compiler: bool) -> None:
     workload = inputs.read_workload(path)
-    estimate = _estimate(workload, network, compiler)
+    estimate = _estimate(workload, network, use_compiler=use_compiler)
     record = _record(workload, estimate)
     if as_json:
         print(json.dumps(record, indent=2))
@@ -35,38 +36,44 @@ def estimate_file(path: Path, network: NetworkConfig, as_json: bool, compiler: b
         )
 
 
-def estimate_table(path: Path, network: NetworkConfig, as_json: bool, compiler: bool) -> None:
+def estimate_table(
+    path: Path, network: NetworkConfig, *, as_json: bool, use_compiler: bool
+) -> None:
     records = []
     for row in inputs.read_table(path):
-        record = {"id": row.id, **_record(row.workload, _estimate(row.workload, network, compiler))}
+        estimate = _estimate(row.workload, network, use_compiler=use_compiler)
+        record = {"id": row.id, **_record(row.workload, estimate)}
         if row.measured_seconds is not None:
             error = record["step_seconds"] / row.measured_seconds - 1
             record |= {"measured_seconds": row.measured_seconds, "error": error}
         records.append(record)
     if as_json:
         print(json.dumps(records, indent=2))
-        return
+    else:
+        _print_estimates(records)
+
+
+def _print_estimates(records: Sequence[Mapping[str, Any]]) -> None:
     errors = [abs(record["error"]) for record in records if "error" in record]
 
-    def cells(r: dict[str, Any]) -> list[str]:
-        measured = (
-            [f"{r['measured_seconds']:.3f}", f"{r['error']:+.1%}"] if "error" in r else ["", ""]
-        )
-        hbm = [f"{r['hbm_peak_bytes'] / GIB:.1f}", r["hbm_verdict"]]
-        return [r["id"], f"{r['step_seconds']:.3f}", *(measured if errors else []), *hbm]
+    def cells(record: Mapping[str, Any]) -> list[str]:
+        row = [record["id"], f"{record['step_seconds']:.3f}"]
+        if "error" in record:
+            row += [f"{record['measured_seconds']:.3f}", f"{record['error']:+.1%}"]
+        elif errors:
+            row += ["", ""]
+        return [*row, f"{record['hbm_peak_bytes'] / GIB:.1f}", record["hbm_verdict"]]
 
-    titles = ["id", "predicted s", *(["measured s", "error"] if errors else []), "HBM GiB", "HBM"]
-    print_table(titles, map(cells, records))
+    measured_titles = ["measured s", "error"] if errors else []
+    print_table(["id", "predicted s", *measured_titles, "HBM GiB", "HBM"], map(cells, records))
     if errors:
-        print(
-            f"Mean error {statistics.mean(errors):.1%}, worst {max(errors):.1%}, on {len(errors)} "
-            "rows"
-        )
+        mean = statistics.mean(errors)
+        print(f"Mean error {mean:.1%}, worst {max(errors):.1%}, on {len(errors)} rows")
 
 
-def _estimate(workload: Workload, network: NetworkConfig, compiler: bool) -> Estimate:
+def _estimate(workload: Workload, network: NetworkConfig, *, use_compiler: bool) -> Estimate:
     estimate = estimate_workload(workload, network)
-    if not compiler:
+    if not use_compiler:
         return estimate
     memory = tpu_compiler.workload_memory(workload)
     return replace(
@@ -78,7 +85,8 @@ def _estimate(workload: Workload, network: NetworkConfig, compiler: bool) -> Est
 
 
 def _record(workload: Workload, estimate: Estimate) -> dict[str, Any]:
-    fleet, tokens_per_second = workload.fleet, workload.tokens / estimate.step_seconds
+    fleet = workload.fleet
+    tokens_per_second = workload.tokens / estimate.step_seconds
     usd_per_second = fleet.slices * fleet.shape.chips * fleet.chip.usd_per_hour / 3600
     return {
         "schema": _SCHEMA,
@@ -89,42 +97,49 @@ def _record(workload: Workload, estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def chosen_chips(names: Sequence[str], prices: Sequence[str]) -> list[Chip]:
-    chips = []
-    for name in dict.fromkeys(names) or CHIPS:
-        if (chip := CHIPS.get(name) or read_chip(name)) is None:
-            raise ConfigError(
-                f"--chip {name}: valid are {', '.join(CHIPS)}, gb200, or a chip's .yaml file"
-            )
-        chips.append(chip)
-    known, overrides = [chip.name for chip in chips], {}
-    for text in prices:
-        name, _, usd = text.partition("=")
-        if name not in known:
-            raise ConfigError(f"--price {text}: expected CHIP=USD for one of {', '.join(known)}")
-        overrides[name] = amount(f"--price {name}", usd)
+def chosen_chips(names: Sequence[str], usd_per_hour: Mapping[str, float]) -> list[Chip]:
+    """The chips of `--chip`, or else every TPU, at the prices of `--price`."""
+    chips = list(dict.fromkeys(map(_chip, names or list(CHIPS))))
+    known = [chip.name.lower() for chip in chips]
+    prices = {}
+    for name, usd in usd_per_hour.items():
+        key = name.strip().lower()
+        if key not in known and (tpu := chip_named(name)):
+            key = tpu.name
+        if key not in known:
+            raise ConfigError(f"--price {name}: expected CHIP=USD for one of {', '.join(known)}")
+        prices[key] = usd
     return [
-        replace(chip, usd_per_hour=overrides.get(chip.name, chip.usd_per_hour)) for chip in chips
+        replace(chip, usd_per_hour=prices.get(chip.name.lower(), chip.usd_per_hour))
+        for chip in chips
     ]
 
 
-def amount(option: str, text: str) -> float:
-    """Reads 2.5, 1e12, 4M or 15T."""
-    scale = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}.get(text[-1:].upper(), 1)
-    try:
-        number = float((text if scale == 1 else text[:-1]).replace(",", "").lstrip("$")) * scale
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
+def _chip(name: str) -> Chip:
+    chip = chip_named(name) or read_chip(name)
+    if chip is None:
         raise ConfigError(
-            f"{option} is {text!r}; valid is a number above 0, such as 2.5, 4M or 1e12"
+            f"--chip {name}: valid are {', '.join(CHIPS)}, gb200, or a chip's .yaml file"
         )
-    return number
+    return chip
 
 
 def print_plan(
-    model: str, goal: plan.Goal, chips: list[Chip], by_cost: bool, as_json: bool
+    model: str, goal: plan.Goal, chips: list[Chip], *, by_cost: bool, as_json: bool
 ) -> None:
+    options = _options_within_budget(model, goal, chips)
+    if by_cost:
+        options.sort(key=lambda option: (option.usd, option.hours))
+    else:
+        options.sort(key=lambda option: (option.hours, option.usd))
+    if as_json:
+        print(json.dumps([_plan_record(model, option) for option in options], indent=2))
+    else:
+        rows = [_plan_row(option) for option in options]
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _options_within_budget(model: str, goal: plan.Goal, chips: list[Chip]) -> list[plan.Option]:
     tried = plan.search(
         goal, chips, lambda fleet: print(f"Trying {fleet.describe()}", file=sys.stderr)
     )
@@ -139,44 +154,35 @@ def print_plan(
     if not options:
         least = math.ceil(min(option.usd for option in tried))
         raise ConfigError(f"--usd is {goal.max_usd:,.0f}, but the cheapest plan costs {least:,}")
-    options.sort(
-        key=lambda option: (option.usd, option.hours) if by_cost else (option.hours, option.usd)
-    )
-    if as_json:
-        print(json.dumps([_plan_record(model, option) for option in options], indent=2))
-        return
+    return options
 
-    def cells(option: plan.Option) -> list[str]:
-        job, estimate = option.workload, option.estimate
-        name = job.fleet.shape.name + ("" if job.fleet.chip.torus_rank else " (unvalidated)")
-        return [
-            f"{job.fleet.slices} x {name}",
-            " ".join(f"{axis}={size}" for axis, size in job.mesh().shape.items() if size > 1),
-            f"{job.batch:,}",
-            " ".join(job.recipe.remat_keep) or job.recipe.remat,
-            f"{estimate.step_seconds:.2f}",
-            f"{estimate.hbm_peak_bytes / estimate.hbm_capacity_bytes:.0%}",
-            f"{option.goodput:.1%}",
-            f"{option.checkpoint_seconds / 60:,.0f}",
-            f"{option.hours:,.1f}",
-            f"{option.usd:,.0f}",
-        ]
 
-    titles = ["fleet", "mesh", "batch", "remat", "step s", "HBM", "goodput", "save every, min"]
-    print_table([*titles, "hours", "USD"], map(cells, options))
+def _plan_row(option: plan.Option) -> dict[str, str]:
+    job = option.workload
+    estimate = option.estimate
+    caveat = "" if job.fleet.chip.torus_rank else " (unvalidated)"
+    return {
+        "fleet": f"{job.fleet.slices} x {job.fleet.shape.name}{caveat}",
+        "mesh": " ".join(f"{axis}={size}" for axis, size in job.mesh().shape.items() if size > 1),
+        "batch": f"{job.batch:,}",
+        "remat": " ".join(job.recipe.remat_keep) or job.recipe.remat,
+        "step s": f"{estimate.step_seconds:.2f}",
+        "HBM": f"{estimate.hbm_peak_bytes / estimate.hbm_capacity_bytes:.0%}",
+        "goodput": f"{option.goodput:.1%}",
+        "save every, min": f"{option.checkpoint_seconds / 60:,.0f}",
+        "hours": f"{option.hours:,.1f}",
+        "USD": f"{option.usd:,.0f}",
+    }
 
 
 def _plan_record(model: str, option: plan.Option) -> dict[str, Any]:
     job = option.workload
-    place = {
+    workload = {
+        "model": model,
         "tpu": job.fleet.shape.name,
         "slices": job.fleet.slices,
         "ici": job.ici,
         "dcn": job.dcn,
-    }
-    workload = {
-        "model": model,
-        **place,
         "batch": job.batch,
         "seq_len": job.seq_len,
         **asdict(job.recipe),

@@ -7,19 +7,22 @@ from pydantic import Field
 
 from byways.cluster.calibration import Tuning
 from byways.cluster.chips import GIB, MIB, Chip
-from byways.cluster.config.loader import read_yaml, validated
-from byways.cluster.config.schema import Section
-from byways.cluster.errors import ConfigError
+from byways.cluster.config.loader import read_yaml
+from byways.cluster.config.section import Section, validated
+from byways.cluster.errors import ConfigError, located
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Fleet, SliceShape
+from byways.cluster.units import IN_DOLLARS, IN_GBPS
 
 _MAX_SLICES = 4096
-_EXAMPLES = Path(__file__).parent / "chips"
+_EXAMPLES = {path.stem: path for path in (Path(__file__).parent / "chips").glob("*.yaml")}
 _Positive = Annotated[float, Field(ge=1e-3, le=1e9)]
 _Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class _ChipFile(Section):
+    """The keys of a chip's file. `chips/gb200.yaml` explains them."""
+
     version: Literal[1] = 1
     name: str
     bf16_tflops: _Positive
@@ -34,21 +37,24 @@ class _ChipFile(Section):
     domain_chips: Annotated[int, Field(ge=1, le=65_536)]
     switch_gb_per_second: _Positive
     pcie_gb_per_second: _Positive
-    dcn_gbps: _Positive
-    usd_per_hour: _Positive
+    dcn_gbps: Annotated[_Positive, IN_GBPS]
+    usd_per_hour: Annotated[_Positive, IN_DOLLARS]
 
 
 def read_chip(name: str, folder: Path = Path()) -> Chip | None:
     """Reads a chip's file, or a shipped example by its name. None for any other name."""
-    example = _EXAMPLES / f"{name}.yaml"
-    if not name.endswith((".yaml", ".yml")) and not (name.isalnum() and example.exists()):
+    if name.lower() in _EXAMPLES:
+        path = _EXAMPLES[name.lower()]
+    elif name.lower().endswith((".yaml", ".yml")):
+        path = folder / name
+    else:
         return None
-    path = example if name.isalnum() else folder / name
     settings = read_yaml(path)
-    try:
-        spec = validated(_ChipFile, settings)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+    with located(path):
+        return _chip(validated(_ChipFile, settings))
+
+
+def _chip(spec: _ChipFile) -> Chip:
     return Chip(
         name=spec.name,
         device_kind=spec.name,
@@ -68,7 +74,9 @@ def read_chip(name: str, folder: Path = Path()) -> Chip | None:
         vmem_bytes=round(spec.on_chip_mib * MIB),
         usable_hbm_bytes=round(spec.hbm_gib * GIB),
         usd_per_hour=spec.usd_per_hour,
-        tuning=Tuning(spec.matmul_efficiency, spec.vector_tflops * 1e12),
+        tuning=Tuning(
+            mxu_efficiency=spec.matmul_efficiency, vector_ops_per_second=spec.vector_tflops * 1e12
+        ),
     )
 
 
@@ -82,10 +90,8 @@ def _slice_shape(name: str, folder: Path) -> SliceShape:
     """A TPU slice's name, or a defined chip and a count, as in `gb200-64` or `mine.yaml-8`."""
     stem, _, count = str(name).rpartition("-")
     if (chip := read_chip(stem, folder)) is None:
-        try:
+        with located(f"tpu is {name!r}"):
             return parse_slice(str(name))
-        except ConfigError as error:
-            raise ConfigError(f"tpu is {name!r}: {error}") from None
     if not (count.isdecimal() and 1 <= int(count) <= chip.pod_chips):
         raise ConfigError(f"tpu is {name!r}; valid are {stem}-1 to {stem}-{chip.pod_chips}")
     return SliceShape(chip, (int(count),))

@@ -12,10 +12,12 @@ from byways.cluster.network.links import Links
 
 
 def checked_fault(text: str, config: Config) -> Fault:
-    fault, fleet = parse_fault(text), config.hardware
-    shape, links = fleet.shape, Links(fleet, config.network)
-    for key, count in (("slice", fleet.slices), ("host", shape.hosts), ("chip", shape.chips)):
-        fault.check_below(key, count)
+    fault = parse_fault(text)
+    shape = config.hardware.shape
+    links = Links(config.hardware, config.network)
+    fault.check_below("slice", config.hardware.slices)
+    fault.check_below("host", shape.hosts)
+    fault.check_below("chip", shape.chips)
     if fault.kind in FABRIC_KINDS:
         check_fault(replace(fault, host=None), links.dcn.setup.fabric)
     if fault.kind == "cube-down" and not (shape.chip.torus_rank == 3 and all(shape.wraps)):

@@ -5,17 +5,16 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from byways.cluster.config.schema import Config, Section
-from byways.cluster.config.tables import read_bytes
+from byways.cluster.config.schema import Config
+from byways.cluster.config.section import Section, reason_for
+from byways.cluster.config.tables import read_text
 from byways.cluster.errors import ConfigError
-
-_Model = TypeVar("_Model", bound=BaseModel)
 
 DEFAULT_FILE = Path("ray_config.yaml")
 
@@ -44,14 +43,22 @@ def load_config(
             _check_key(setting)
             if setting.value is not None:
                 chosen[setting.key] = setting
-    tree: dict[str, Any] = {}
-    for key, setting in chosen.items():
-        section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = setting.value
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(_nested(chosen))
     except ValidationError as error:
-        raise ConfigError("\n".join(_explain(e, chosen) for e in error.errors())) from None
+        problems = (_explain(problem, chosen) for problem in error.errors())
+        raise ConfigError("\n".join(problems)) from None
+
+
+def _nested(settings: Mapping[str, Setting]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, setting in settings.items():
+        section, _, name = key.rpartition(".")
+        if section:
+            tree.setdefault(section, {})[name] = setting.value
+        else:
+            tree[name] = setting.value
+    return tree
 
 
 def parse_assignment(text: str) -> Setting:
@@ -64,7 +71,7 @@ def parse_assignment(text: str) -> Setting:
 
 def read_yaml(file: Path) -> dict[Any, Any]:
     """Reads a file that holds a YAML mapping."""
-    content = _parse_yaml(read_bytes(file), str(file))
+    content = _parse_yaml(read_text(file), str(file))
     if not isinstance(content, dict | None):
         raise ConfigError(f"{file}: expected 'key: value' lines, found {content!r:.60}")
     return {str(key).lower(): value for key, value in (content or {}).items()}
@@ -97,7 +104,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
+def _parse_yaml(text: str, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -114,6 +121,7 @@ def _file_settings(file: Path) -> list[Setting]:
 
 
 def _leaves(setting: Setting) -> Iterator[Setting]:
+    """Splits the setting of a whole section into one for each of its keys."""
     key = setting.key.lower()
     if isinstance(setting.value, Mapping) and key not in _keys() and "." not in key:
         for name, value in setting.value.items():
@@ -150,31 +158,12 @@ def _check_key(setting: Setting) -> None:
 def _explain(error: ErrorDetails, chosen: Mapping[str, Setting]) -> str:
     path = ".".join(map(str, error["loc"])) + "."
     culprits = [
-        s for key, s in chosen.items() if path.startswith(f"{key}.") or key.startswith(path)
+        setting
+        for key, setting in chosen.items()
+        if path.startswith(f"{key}.") or key.startswith(path)
     ]
-    reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    return f"{' and '.join(map(_quote, culprits))}: {reason.replace('tuple', 'list')}"
+    return f"{' and '.join(map(_quote, culprits))}: {reason_for(error)}"
 
 
 def _quote(setting: Setting) -> str:
     return f"{setting.key} = {setting.value!r:.80} (from {setting.origin})"
-
-
-def validated(model: type[_Model], settings: Mapping[str, Any]) -> _Model:
-    """Checks the flat contents of any other file."""
-    try:
-        return model.model_validate(dict(settings))
-    except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            key, keys = ".".join(map(str, problem["loc"])), list(model.model_fields)
-            if problem["type"] == "extra_forbidden":
-                near = difflib.get_close_matches(key, keys, 3) or keys
-                problems.append(f"there is no key {key!r}; valid are {', '.join(near)}")
-            elif not key:
-                problems.append(problem["msg"].removeprefix("Value error, "))
-            elif problem["type"] == "missing":
-                problems.append(f"{key} is missing")
-            else:
-                problems.append(f"{key} is {problem['input']!r}: {problem['msg']}")
-        raise ConfigError("; ".join(problems)) from None

@@ -1,26 +1,20 @@
 """The configuration's keys, types and defaults. `ray_config.yaml` explains each key."""
 
-import re
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from byways.cluster.config.section import Section as Section
 from byways.cluster.faults import parse_fault
 from byways.cluster.network.fabric import MAX_PLANES
 from byways.cluster.network.transports import Transport, TransportName
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.topology import Fleet, HostMap
-from byways.cluster.units import IN_BYTES, IN_GBPS, IN_MICROSECONDS, IN_SECONDS
+from byways.cluster.units import IN_BYTES, IN_DOLLARS, IN_GBPS, IN_MICROSECONDS, IN_SECONDS
 
 MAX_SLICES = 64  # each slice takes at least two real processes
 MAX_DEVICES = 65_536
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
 
 
 def _slice_name(name: str) -> str:
@@ -40,50 +34,18 @@ def _fault(text: str) -> str:
     return text
 
 
-_Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
-_Spares = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+_Count = Annotated[int, Field(ge=1)]
+_Spares = Annotated[int, Field(ge=0)]
 _Microseconds = Annotated[float, IN_MICROSECONDS, Field(ge=0, le=1e9)]
 _Seconds = Annotated[float, IN_SECONDS, Field(ge=0, le=1e9)]
 _Rate = Annotated[float, IN_GBPS, Field(ge=1e-3, le=1e9)]
+_Price = Annotated[float, IN_DOLLARS, Field(ge=0, le=1e6)]
 _Timeout = Annotated[float, IN_SECONDS, Field(ge=1, le=1e6)]
 
 
-def _kinds(annotation: Any) -> list[Any]:
-    """Everything that a type is built from, such as `list`, `Literal` and `int`."""
-    inner = (kind for part in get_args(annotation) for kind in _kinds(part))
-    return [get_origin(annotation) or annotation, *inner]
-
-
-def _tidied(key: str, value: Any, kinds: list[Any]) -> Any:
-    if isinstance(value, list) and Literal in kinds:
-        return [_tidied(key, item, kinds) for item in value]
-    if isinstance(value, dict) and dict in kinds:
-        return {str(name).lower(): _tidied(key, item, [int]) for name, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    if Literal in kinds:
-        return int(value) if value.isdecimal() else value.strip().lower()
-    is_whole = int in kinds
-    if is_whole and re.fullmatch(r"\d{1,3}\.000", value):
-        raise ValueError(f"{key} is {value}, whose point may mark thousands; write it with none")
-    return float(value) if is_whole and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value) else value
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_people_write(cls, data: Any) -> Any:
-        """Keys and choices may be in any letter case, and a whole number may be written as 1e3."""
-        if not isinstance(data, dict):
-            return data
-        kinds = {name: _kinds(field.annotation) for name, field in cls.model_fields.items()}
-        lowered = {str(key).lower(): value for key, value in data.items()}
-        return {key: _tidied(key, value, kinds.get(key, [])) for key, value in lowered.items()}
-
-
 class RayConfig(Section):
+    """The real processes. Nothing here changes simulated time."""
+
     address: Annotated[str, AfterValidator(_ray_address)] | None = None
     max_host_processes: _Count = 8
     start_timeout_wall_seconds: _Timeout = 180
@@ -91,9 +53,11 @@ class RayConfig(Section):
 
 
 class FleetConfig(Section):
+    """The emulated TPUs, and their price."""
+
     tpu: Annotated[str, AfterValidator(_slice_name)] = "v5e-8"
     slices: Annotated[_Count, Field(le=MAX_SLICES)] = 1
-    usd_per_chip_hour: Annotated[float, Field(ge=0, le=1e6)] | None = None  # None: on demand
+    usd_per_chip_hour: _Price | None = None  # None: on demand
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -104,6 +68,8 @@ class FleetConfig(Section):
 
 
 class NetworkConfig(Section):
+    """The rates and latencies of ICI and DCN, and the fabric between slices."""
+
     ici_link_gbps: _Rate | None = None  # None: the chip's own
     ici_hop_latency_us: _Microseconds = 1  # published rule of thumb: "How to Scale Your Model"
     dcn_gbps_per_chip: _Rate | None = None  # None: the chip's own
@@ -121,6 +87,8 @@ class NetworkConfig(Section):
 
 
 class ControllerConfig(Section):
+    """How the emulated controller dispatches and schedules, and what that costs."""
+
     dispatch_us: _Microseconds = 50  # assumed
     # Fitted: the line through the Pathways paper's two shortest computations that hide the
     # controller, 2.3 ms on 16 hosts and 35 ms on 512 (arXiv 2203.12533, figure 6).
@@ -133,7 +101,7 @@ class ControllerConfig(Section):
 
 
 class RecoveryConfig(Section):
-    """All assumed."""
+    """The spares, and the delays that follow a fault. All are assumed."""
 
     spare_slices: _Spares = 0
     spare_cubes: _Spares = 0
@@ -146,7 +114,7 @@ class RecoveryConfig(Section):
 
 
 class TenantsConfig(Section):
-    """Under `byways serve`. The first two are what a client gets if it asks for nothing."""
+    """The limits of `byways serve`, and what a tenant gets if it asks for nothing."""
 
     slices: _Count | None = None  # None: all
     exclusive: bool = False
@@ -154,11 +122,15 @@ class TenantsConfig(Section):
 
 
 class CacheConfig(Section):
+    """Where compiled programs and their prices are kept between runs."""
+
     dir: Annotated[str, Field(min_length=1)] | None = None  # None: in the user's cache folder
     max_bytes: Annotated[int, IN_BYTES, Field(ge=0)] = 2 * 2**30
 
 
 class Config(Section):
+    """All the settings of a fleet."""
+
     version: Literal[1] = 1
     ray: RayConfig = RayConfig()
     fleet: FleetConfig = FleetConfig()
@@ -168,7 +140,7 @@ class Config(Section):
     tenants: TenantsConfig = TenantsConfig()
     cache: CacheConfig = CacheConfig()
     faults: tuple[Annotated[str, AfterValidator(_fault)], ...] = ()
-    seed: Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @cached_property
     def hardware(self) -> Fleet:

@@ -10,11 +10,15 @@ from byways.cluster.errors import ConfigError
 from byways.cluster.topology import Ints
 
 MAX_PLANES = 8
+MAX_HOPS = 6  # links on a path through all three tiers
+_SKIPPED_UP_TO = (0, 2, 4, 4, 2, 0)  # each is left out of paths with at most this many links
 
 
 @dataclass(frozen=True)
 class Fabric:
-    """Counts are for one plane. With `pods` above 1 there is a third tier.
+    """The switches and links between hosts.
+
+    Counts are for one plane. With `pods` above 1 there is a third tier.
 
     A leaf has a link to each of its pod's `spines`. Spine s of every pod has a link to each of the
     `cores` switches of core group s. Links are numbered by plane, and within one as in the methods
@@ -50,7 +54,9 @@ class Fabric:
 
     @property
     def most_switch_hops(self) -> int:
-        return 5 if self.pods > 1 else 3 if self.leaves > 1 else 1
+        if self.pods > 1:
+            return 5
+        return 3 if self.leaves > 1 else 1
 
     @property
     def paths_per_plane(self) -> int:
@@ -75,22 +81,27 @@ class Fabric:
         return self.leaf_uplink(plane, self.leaves, number)
 
     def link_hops(self, sources: Ints, targets: Ints) -> Ints:
-        leaves = sources // self.hosts_per_leaf, targets // self.hosts_per_leaf
-        pods = leaves[0] // self.leaves_per_pod, leaves[1] // self.leaves_per_pod
-        return np.asarray(2 + 2 * (leaves[0] != leaves[1]) + 2 * (pods[0] != pods[1]))
+        """How many links each path has: 2 within a leaf, 4 within a pod, and otherwise 6."""
+        source_leaf = sources // self.hosts_per_leaf
+        target_leaf = targets // self.hosts_per_leaf
+        same_pod = source_leaf // self.leaves_per_pod == target_leaf // self.leaves_per_pod
+        return np.select([source_leaf == target_leaf, same_pod], [2, 4], default=MAX_HOPS)
 
     def path_links(self, sources: Ints, targets: Ints, planes: Ints, paths: Ints) -> Ints:
         """Six links for each path in order, with -1 for those that a shorter one leaves out."""
         core, spine = np.divmod(paths, self.spines)
-        sides = []
-        for host in (sources, targets):
+
+        def climb(host: Ints) -> list[Ints]:
             leaf = host // self.hosts_per_leaf
-            climb = self.host_uplink(planes, host), self.leaf_uplink(planes, leaf, spine)
-            sides.append(
-                [*climb, self.spine_uplink(planes, leaf // self.leaves_per_pod, spine, core)]
-            )
-        links = np.stack([*sides[0], *(link ^ 1 for link in reversed(sides[1]))], axis=-1)
-        return np.where(self.link_hops(sources, targets)[..., None] > [0, 2, 4, 4, 2, 0], links, -1)
+            return [
+                self.host_uplink(planes, host),
+                self.leaf_uplink(planes, leaf, spine),
+                self.spine_uplink(planes, leaf // self.leaves_per_pod, spine, core),
+            ]
+
+        descent = [link ^ 1 for link in reversed(climb(targets))]
+        links = np.stack([*climb(sources), *descent], axis=-1)
+        return np.where(self.link_hops(sources, targets)[..., None] > _SKIPPED_UP_TO, links, -1)
 
     def describe(self) -> str:
         return (
@@ -99,8 +110,8 @@ class Fabric:
         )
 
 
-def clos(radix: int, tiers: int, oversubscription: float, hosts: int | None) -> tuple[int, ...]:
-    """(hosts, hosts_per_leaf, spines, pods, cores) for a switch `radix`. None: the most."""
+def clos(radix: int, tiers: int, oversubscription: float, hosts: int | None) -> Fabric:
+    """One plane of switches with `radix` ports. If `hosts` is None, it has as many as fit."""
     spines = radix / (1 + oversubscription)
     if abs(spines - round(spines)) > 1e-6 or not 1 <= round(spines) < radix:
         nearest = min(max(round(spines), 1), radix - 1)
@@ -108,7 +119,8 @@ def clos(radix: int, tiers: int, oversubscription: float, hosts: int | None) -> 
             f"radix {radix} cannot be split {oversubscription:g} to 1 between hosts and spines; "
             f"valid is oversubscription {(radix - nearest) / nearest:.7g}"
         )
-    hosts_per_leaf, leaves_per_pod = radix - round(spines), radix if tiers == 2 else radix // 2
+    hosts_per_leaf = radix - round(spines)
+    leaves_per_pod = radix if tiers == 2 else radix // 2
     most = hosts_per_leaf * leaves_per_pod * (1 if tiers == 2 else radix)
     if hosts is not None and hosts > most:
         raise ConfigError(
@@ -116,4 +128,10 @@ def clos(radix: int, tiers: int, oversubscription: float, hosts: int | None) -> 
             f"raise the radix{' or use 3 tiers' if tiers == 2 else ''}"
         )
     pods = math.ceil((hosts or most) / hosts_per_leaf / leaves_per_pod)
-    return hosts or most, hosts_per_leaf, round(spines), pods, leaves_per_pod * (pods > 1)
+    return Fabric(
+        hosts=hosts or most,
+        hosts_per_leaf=hosts_per_leaf,
+        spines=round(spines),
+        pods=pods,
+        cores=leaves_per_pod if pods > 1 else 0,
+    )

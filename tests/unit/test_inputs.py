@@ -3,16 +3,20 @@
 import contextlib
 import csv
 import io
+import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from byways._cli import app
+from byways._estimate.commands import chosen_chips
 from byways._estimate.inputs import read_table, read_workload
 from byways._net.scenario import make_scenarios
 from byways.cluster import units
-from byways.cluster.config.loader import load_config, parse_assignment, read_yaml
-from byways.cluster.config.tables import read_records
+from byways.cluster.config.loader import Setting, load_config, parse_assignment, read_yaml
+from byways.cluster.config.tables import read_records, read_text
 from byways.cluster.errors import ConfigError
 from byways.cluster.faults import parse_fault
 from byways.cluster.slice_names import parse_slice
@@ -119,14 +123,109 @@ WORDS += " x - : = = 0 1 16 1e999 ² s any fleet. slices [ {"
 
 
 @given(st.lists(st.sampled_from([*WORDS.split(), " ", " "]) | st.text(max_size=2)).map("".join))
-def test_noise_gets_a_message_and_no_crash(text):
-    for parse in (
-        parse_fault,
-        parse_slice,
-        lambda text: load_config(None, [parse_assignment(text)]),
-    ):
+def test_noise_gets_a_message_or_a_value_that_reads_back(text):
+    for fault in (text, f"slice-down slice=0 at={text}"):
         with contextlib.suppress(ConfigError):
-            assert parse(text) == parse(text)
+            assert 0 <= parse_fault(fault).at_seconds <= 1e9
+    for name in (text, f"v5e-{text}"):
+        try:
+            shape = parse_slice(name)
+        except ConfigError:
+            continue
+        assert parse_slice(shape.name).chips == shape.chips
+    for assignment in (text, f"seed={text}"):
+        try:
+            config = load_config(None, [parse_assignment(assignment)])
+        except ConfigError:
+            continue
+        stored = json.loads(config.model_dump_json())
+        assert load_config(None, [Setting(*item, "test") for item in stored.items()]) == config
+
+
+def command(line):
+    return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "number"),
+    [
+        ("50\N{MICRO SIGN}s", units.SECONDS, 50e-6),
+        ("50 \N{GREEK SMALL LETTER MU}s", units.SECONDS, 50e-6),
+        ("1,000,000", units.MULTIPLES, 1e6),
+        ("1,500.5", units.NO_UNITS, 1500.5),
+        ("8\N{NO-BREAK SPACE}192", units.NO_UNITS, 8192),
+        ("15t", units.MULTIPLES, 15e12),
+        ("$50,000", units.DOLLARS, 5e4),
+    ],
+)
+def test_a_number_that_can_mean_one_thing_is_read(text, kind, number):
+    assert units.quantity(text, kind) == pytest.approx(number)
+
+
+@pytest.mark.parametrize("text", ["1,89", "1,500", "1,000,00", "10\N{SUPERSCRIPT TWO}", "0", "nan"])
+@pytest.mark.parametrize(
+    "option", ["--price v6e=", "--usd=", "--tokens=", "--chips=", "--seq-len=", "--failure-rate="]
+)
+def test_an_option_that_is_no_plain_number_is_quoted(option, text):
+    with pytest.raises(ConfigError, match=f"{option[:-1]} is '{text}'"):
+        command(f"plan --model tiny --tokens 1B --chips 8 {option}{text}")
+
+
+def test_chips_and_their_prices_take_any_spelling():
+    chips = chosen_chips(["V6E", "Trillium", "GB200"], {"TPU-v6e": 1.89, "Gb200": 3})
+    assert [(chip.name, chip.usd_per_hour) for chip in chips] == [("v6e", 1.89), ("gb200", 3)]
+
+
+def test_one_fault_needs_no_list(written):
+    fault = "link-down leaf=0 spine=0 at=50\N{GREEK SMALL LETTER MU}s"
+    assert load_config(written(f"faults: {fault}")).faults == (fault,)
+    [scenario] = make_scenarios("", {"radix": 4, "pattern": "ring", "faults": fault})
+    assert [one.at_seconds for one in scenario.setup.faults] == [pytest.approx(50e-6)]
+
+
+@pytest.mark.parametrize("measured", ["3.443 s", "3443ms", "3,4430"])
+def test_a_row_changes_a_preset_as_a_file_does(measured, written):
+    header = "tpu;model;seq_len;experts;measured_step_s"
+    [row] = read_table(written(f"{header}\nv5e-4;mixtral-8x7b;8;4;{measured}"))
+    assert row.measured_seconds == 3.443
+    assert (row.workload.arch.experts, row.workload.arch.layers) == (4, 32)
+    file = written("{tpu: v5e-4, model: mixtral-8x7b, seq_len: 8, experts: 4}")
+    assert row.workload == read_workload(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# nothing yet", "empty; give at least tpu, model and seq_len"),
+        ("{tpu: v5e-4, seq_len: 8, layers: 2}", "model is missing.*tiny.*or else d_model"),
+        ("{tpu: v5e-4, seq_len: 8, layers: 2, model: lama}", "no model 'lama'"),
+    ],
+)
+def test_an_incomplete_workload_is_told_what_it_lacks(text, message, written):
+    with pytest.raises(ConfigError, match=message):
+        read_workload(written(text))
+
+
+def test_ignored_columns_are_named(written, capsys):
+    read_table(written("id,tpu,model,seq_len\na,v5e-4,tiny,8"))
+    assert not capsys.readouterr().err
+    read_table(written("tpu,model,seq_len,num_slices,owner\nv5e-4,tiny,8,4,me"))
+    assert "num_slices (did you mean slices?), owner" in capsys.readouterr().err
+    table = written("radix,pattern,link_gpbs\n4,ring,400")
+    stderr = command(f"net --level flow --table {table}").stderr
+    assert "link_gpbs (did you mean link_gbps?)" in stderr
+
+
+@given(st.text(st.characters(codec="utf-8")), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_unicode_is_never_taken_for_another_encoding(written, text, encoding):
+    assert read_text(written(f"id: {text}", encoding)) == f"id: {text}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_text_in_a_table_stays_as_written(encoding, written):
+    name = "Zoë's café, 1,5 m²"
+    [row] = read_table(written(f"id;tpu;model;seq_len\n{name};v5e-4;tiny;8", encoding))
+    assert row.id == name
 
 
 @given(st.integers(0, 2**40), st.dictionaries(st.text(), st.text() | st.integers(), min_size=1))
