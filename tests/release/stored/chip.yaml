@@ -1,0 +1,16 @@
+version: 1
+name: mine
+bf16_tflops: 100
+int8_tflops: 200
+fp8_tflops: 300
+vector_tflops: 4
+matmul_tile: 64
+matmul_efficiency: 0.6
+hbm_gib: 32
+hbm_gb_per_second: 1000
+on_chip_mib: 64
+domain_chips: 8
+switch_gb_per_second: 150
+pcie_gb_per_second: 20
+dcn_gbps: 100
+usd_per_hour: 2.5
