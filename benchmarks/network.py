@@ -44,56 +44,61 @@ SLOW_LINKS = {  # none of these was used to fit the flow level
 }
 
 
+def slowest_us(scenario):
+    row, _ = measure(scenario)
+    return row["fct_max_us"]
+
+
 def flow_error(scenario):
-    packet, flow = (measure(replace(scenario, level=x))[0] for x in ("packet", "flow"))
-    return flow["fct_max_us"] / packet["fct_max_us"] - 1
+    flow_us = slowest_us(replace(scenario, level="flow"))
+    return flow_us / slowest_us(replace(scenario, level="packet")) - 1
 
 
-def accuracy():
-    outside, apart = defaultdict(list), defaultdict(dict)
+def packets_against_htsim():
+    errors = defaultdict(list)
     for scenario, cells in ROWS:
-        transport, slowest = cells["transport"], measure(scenario)[0]["fct_max_us"]
-        low, high = float(cells["fct_max_us_lo"]), float(cells["fct_max_us_hi"])
-        outside[transport].append(max(slowest / high - 1, 1 - slowest / low, 0))
-        if int(cells["flow_bytes"]) < 16e6:
-            continue
-        variants = [scenario]
-        if transport == "spray_nscc":
-            mrc = replace(scenario.setup, transport=TRANSPORTS["mrc"])
-            variants.append(replace(scenario, setup=mrc))
-        for one in variants:
-            apart[scenario.name][one.setup.transport.name] = flow_error(one)
+        slowest = slowest_us(scenario)
+        above = slowest / float(cells["fct_max_us_hi"]) - 1
+        below = 1 - slowest / float(cells["fct_max_us_lo"])
+        errors[cells["transport"]].append(max(above, below, 0))
+    print("| Transport | Rows | Furthest outside htsim's range |\n|---|---|---|")
+    for transport, own in errors.items():
+        print(f"| `{transport}` | {len(own)} | {max(own):.1%} |")
+
+
+def long_scenarios():
+    """Those whose flows last long enough to behave as fluids."""
+    for scenario, cells in ROWS:
+        if int(cells["flow_bytes"]) >= 16e6:
+            yield scenario
+            if cells["transport"] == "spray_nscc":
+                yield replace(scenario, setup=replace(scenario.setup, transport=TRANSPORTS["mrc"]))
     for name, (fault, keys) in SLOW_LINKS.items():
         faulty = {"faults": [f"link-slow {fault}"], "transport": list(TRANSPORTS)}
-        for one in make_scenarios(name, PERMUTATION | keys | faulty):
-            apart[name][one.setup.transport.name] = flow_error(one)
-    print("| Transport | Rows | Furthest outside htsim's range |\n|---|---|---|")
-    for transport, errors in outside.items():
-        print(f"| `{transport}` | {len(errors)} | {max(errors):.1%} |")
-    print(
-        "\n| Flow against packet |",
-        " | ".join(f"`{t}`" for t in TRANSPORTS),
-        "|\n" + "|---" * 6 + "|",
-    )
-    for name, errors in apart.items():
-        print(
-            f"| {name} |",
-            " | ".join(f"{errors[t]:+.0%}" if t in errors else "" for t in TRANSPORTS),
-            "|",
-        )
+        yield from make_scenarios(name, PERMUTATION | keys | faulty)
+
+
+def flows_against_packets():
+    errors = defaultdict(dict)
+    for scenario in long_scenarios():
+        errors[scenario.name][scenario.setup.transport.name] = f"{flow_error(scenario):+.0%}"
+    print("\n| Flow against packet |", " | ".join(f"`{name}`" for name in TRANSPORTS), "|")
+    print("|---" * (1 + len(TRANSPORTS)) + "|")
+    for title, own in errors.items():
+        print(f"| {title} |", " | ".join(own.get(name, "") for name in TRANSPORTS), "|")
 
 
 def htsim_packets_per_cpu_second(binary, scenario):
-    fabric, flows = scenario.setup.fabric, scenario.transfers
+    fabric = scenario.setup.fabric
+    flows = scenario.transfers
     tier = "Downlink_speed_Gbps 100\nDownlink_Latency_ns 1000\nSwitch_Latency_ns 0\nRadix_Down"
     topology = f"Nodes {fabric.hosts}\nTiers 2\nPodsize {fabric.hosts}\n\n"
     topology += f"Tier 0\n{tier} {fabric.hosts_per_leaf}\nRadix_Up {fabric.spines}\n\n"
     topology += f"Tier 1\n{tier} {fabric.leaves}\n"
     traffic = f"Nodes {fabric.hosts}\nConnections {len(flows)}\n"
-    for i, (a, b, size) in enumerate(
-        zip(flows.sources, flows.targets, flows.size_bytes, strict=True)
-    ):
-        traffic += f"{a}->{b} id {i + 1} start 0 size {size}\n"
+    rows = zip(flows.sources, flows.targets, flows.size_bytes, strict=True)
+    for number, (source, target, size_bytes) in enumerate(rows, 1):
+        traffic += f"{source}->{target} id {number} start 0 size {size_bytes}\n"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "topo").write_text(topology)
         Path(folder, "tm").write_text(traffic)
@@ -110,7 +115,8 @@ def speed(binary):
     print("\n| Packets per CPU second | Byways | htsim | Ratio |\n|---|---|---|---|")
     for scenario, cells in ROWS:
         if scenario.name in ("perm128_16MB", "perm1024_2MB") and cells["transport"] == "spray_nscc":
-            row, theirs = measure(scenario)[0], htsim_packets_per_cpu_second(binary, scenario)
+            row = measure(scenario)[0]
+            theirs = htsim_packets_per_cpu_second(binary, scenario)
             ours = row["data_packets"] / row["cpu_seconds"]
             print(f"| {scenario.name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.0f} |")
 
@@ -124,6 +130,7 @@ def scale():
 
 if __name__ == "__main__":
     scale()
-    accuracy()
+    packets_against_htsim()
+    flows_against_packets()
     if sys.argv[1:]:
         speed(sys.argv[1])

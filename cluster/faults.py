@@ -43,8 +43,8 @@ ANY_SLICE = -1  # `slice=any`: drawn from the seed each time that the fault stri
 class Fault:
     """One simulated failure: what breaks, where, when and for how long.
 
-    A place that is None means all such places, or the first host.
-    With `step` or `during`, `at_seconds` counts from the start of that span.
+    A place that is None means all such places, or the first host. With `step` or `during`,
+    `at_seconds` counts from the start of that span.
     """
 
     text: str

@@ -35,7 +35,7 @@ MULTIPLES: Units = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 DOLLARS: Units = {**MULTIPLES, "usd": 1.0}
 
 _QUANTITY = re.compile(r"(?P<number>[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*(?P<unit>\S*)")
-_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[,'\s]\d{3})+(?![\d,])")
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:(?:[,'\s]\d{3})+|(?:\.\d{3}){2,})(?![\d,])")
 
 
 def quantity(text: str, units: Units = NO_UNITS, bare: float = 1) -> float:

@@ -30,12 +30,8 @@ def resolve_axes(
 
 def _resolved(level: str, axes: Mapping[str, int], total: int, fact: str) -> dict[str, int]:
     for name, size in axes.items():
-        if (
-            isinstance(size, bool)
-            or not isinstance(size, int | np.integer)
-            or size == 0
-            or size < -1
-        ):
+        is_whole = isinstance(size, int | np.integer) and not isinstance(size, bool)
+        if not is_whole or (size < 1 and size != -1):
             raise ConfigError(
                 f"{level}[{name!r}] is {size!r}; valid are whole numbers from 1, and -1"
             )
@@ -45,25 +41,33 @@ def _resolved(level: str, axes: Mapping[str, int], total: int, fact: str) -> dic
     given = math.prod(size for size in axes.values() if size > 0)
     if total % given == 0 and (free or given == total):
         return {name: total // given if size == -1 else int(size) for name, size in axes.items()}
-    valid, left = dict(axes) or {"fsdp" if level == "ici" else "dp": 1}, total
-    rest = free[0] if free else max(valid, key=lambda name: valid[name])
-    for name in valid.keys() - {rest}:
-        valid[name] = 1
-    for name in (name for name in axes if name != rest):
-        valid[name] = math.gcd(axes[name], left)
-        left //= valid[name]
+    valid = _nearest_valid(axes or {"fsdp" if level == "ici" else "dp": 1}, total)
     raise ConfigError(
-        f"the {level} axes {dict(axes)} multiply to {given}, but {fact}; "
-        f"valid is {level}={valid | {rest: left}}"
+        f"the {level} axes {dict(axes)} multiply to {given}, but {fact}; valid is {level}={valid}"
     )
+
+
+def _nearest_valid(axes: Mapping[str, int], total: int) -> dict[str, int]:
+    """Sizes that multiply to `total`. The axis of size -1, or else the largest, takes the rest."""
+    flexible = max(axes, key=lambda name: math.inf if axes[name] == -1 else axes[name])
+    valid = dict(axes)
+    left = total
+    for name, size in axes.items():
+        if name != flexible:
+            valid[name] = math.gcd(size, left)
+            left //= valid[name]
+    valid[flexible] = left
+    return valid
 
 
 def make_mesh(fleet: Fleet, ici: Mapping[str, int], dcn: Mapping[str, int]) -> AbstractMesh:
     ici, dcn = resolve_axes(fleet, ici, dcn)
     names = [*(name for name in dcn if name not in ici), *ici]
     sizes = [ici.get(name, 1) * dcn.get(name, 1) for name in names]
-    if (across := [dcn.get(name, 1) for name in names]) != _default_split(sizes, fleet.slices):
-        names, sizes = [*names, _SPLIT_PREFIX + "x".join(map(str, across))], [*sizes, 1]
+    across = [dcn.get(name, 1) for name in names]
+    if across != _default_split(sizes, fleet.slices):
+        names.append(_SPLIT_PREFIX + "x".join(map(str, across)))
+        sizes.append(1)
     return AbstractMesh(tuple(sizes), tuple(names), (AxisType.Auto,) * len(names))
 
 
@@ -78,7 +82,8 @@ def mesh_devices(fleet: Fleet, axes: Mapping[str, int]) -> Devices:
             f"fleet is {fleet.describe()}; valid is {example}, dcn={{'dp': {fleet.slices}}})"
         )
     across = _default_split(sizes, fleet.slices)
-    if (last := str(next(reversed(list(axes)), ""))).startswith(_SPLIT_PREFIX):
+    last = str(next(reversed(list(axes)), ""))
+    if last.startswith(_SPLIT_PREFIX):
         across = [*map(int, last.removeprefix(_SPLIT_PREFIX).split("x")), 1]
     if math.prod(across) != fleet.slices:
         raise ConfigError(
@@ -86,14 +91,14 @@ def mesh_devices(fleet: Fleet, axes: Mapping[str, int]) -> Devices:
             f"{fleet.slices}; pass the same tpu and slices as to abstract_mesh"
         )
     within = tuple(size // parts for size, parts in zip(sizes, across, strict=True))
-    first = np.arange(fleet.slices).reshape(across) * fleet.shape.devices
-    devices = np.kron(first, np.ones(within, int)) + np.tile(
-        _slice_order(fleet.shape, within), across
-    )
+    first_of_slice = np.arange(fleet.slices).reshape(across) * fleet.shape.devices
+    offsets = np.kron(first_of_slice, np.ones(within, int))
+    devices = offsets + np.tile(_slice_order(fleet.shape, within), across)
     return tuple(devices.ravel().tolist())
 
 
 def _default_split(sizes: list[int], slices: int) -> list[int]:
+    """How many slices each axis spans, if they go to the first axes that they divide."""
     across = []
     for size in sizes:
         across.append(math.gcd(size, slices))
@@ -115,12 +120,19 @@ class _Device:
 
 @lru_cache(maxsize=64)
 def _slice_order(shape: SliceShape, sizes: tuple[int, ...]) -> "np.ndarray":
-    chip, ids = shape.chip, np.arange(shape.devices)
+    chip = shape.chip
+    ids = np.arange(shape.devices)
     if not chip.torus_rank or shape.devices == 1:
         return ids.reshape(sizes)
     coords = Fleet(shape, 1).coords_of(ids).tolist()
     devices = [
-        _Device(i, tuple(c), i % chip.devices, chip.device_kind) for i, c in enumerate(coords)
+        _Device(
+            id=device,
+            coords=tuple(place),
+            core_on_chip=device % chip.devices,
+            device_kind=chip.device_kind,
+        )
+        for device, place in enumerate(coords)
     ]
     mesh = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     return np.reshape([device.id for device in mesh.flat], sizes)

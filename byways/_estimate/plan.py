@@ -18,9 +18,11 @@ from byways.programs.cost.ir import Program
 from byways.programs.models.architecture import Architecture, Recipe
 
 _STATE_BYTES_PER_PARAMETER = 16  # f32 weights, gradients and two moments
+_MAX_STATE_SHARE = 0.7  # of HBM; assumed, to leave room for activations
+_DEFAULT_MAX_CHIPS = 2**14
 _TENSOR_PARALLELISM = (1, 4, 8, 16)
 _TOKENS_PER_DEVICE = (512, 1024, 2048, 4096, 8192, 16384, 32768)
-_HIDDEN_ENOUGH = 0.05  # wider tensor parallelism cannot help a step that waits less than this
+_NEGLIGIBLE_ICI_SHARE = 0.05  # wider tensor parallelism cannot help a step that waits less
 _REMATS: tuple[dict[str, Any], ...] = (  # from least HBM to most
     {"remat": "full"},
     {"remat": "custom", "remat_keep": ("q", "k", "v", "context")},
@@ -30,6 +32,8 @@ _REMATS: tuple[dict[str, Any], ...] = (  # from least HBM to most
 
 @dataclass(frozen=True)
 class Goal:
+    """What the user wants to train, and the budgets that a plan must keep to."""
+
     arch: Architecture
     tokens: float
     seq_len: int
@@ -43,6 +47,8 @@ class Goal:
 
 @dataclass(frozen=True)
 class Option:
+    """One way to reach the goal, with what it takes in all."""
+
     workload: Workload
     estimate: Estimate
     goodput: float
@@ -53,58 +59,84 @@ class Option:
 
 def search(goal: Goal, chips: Sequence[Chip], on_fleet: Callable[[Fleet], None]) -> list[Option]:
     """The fastest option that surely fits, for each fleet tried. Some may be over budget."""
-    searcher, options = _Searcher(goal), []
+    searcher = _Searcher(goal)
+    options = []
     for fleet in (fleet for chip in chips for fleet in _fleets(goal, chip)):
         on_fleet(fleet)
-        options += sorted(searcher.options(fleet), key=lambda option: option.hours)[:1]
+        if found := searcher.options(fleet):
+            options.append(_fastest(found))
     return options
+
+
+def _fastest(options: Sequence[Option]) -> Option:
+    return min(options, key=lambda option: option.hours)
+
+
+def _holds_state(arch: Architecture, chip: Chip, devices: int) -> bool:
+    state_bytes = _STATE_BYTES_PER_PARAMETER * arch.parameters()
+    return state_bytes < _MAX_STATE_SHARE * devices * chip.usable_hbm_bytes
+
+
+def _slice_shapes(chip: Chip) -> list[SliceShape]:
+    """Those whose number of chips is a power of two, from the smallest up."""
+    if chip.torus_rank:
+        topologies = list(default_topologies(chip).values())
+    else:
+        topologies = [(chips,) for chips in range(1, chip.pod_chips + 1)]
+    shapes = (SliceShape(chip, topology) for topology in topologies)
+    return [shape for shape in shapes if shape.chips.bit_count() == 1]
 
 
 def _fleets(goal: Goal, chip: Chip) -> list[Fleet]:
     """Under a chip budget, the two largest. Otherwise up to three, from small ones up."""
-    shapes = [(n,) for n in range(1, chip.pod_chips + 1)]
-    named = default_topologies(chip).values() if chip.torus_rank else shapes
-    slices = [s for t in named if (s := SliceShape(chip, t)).chips.bit_count() == 1]
-    most = goal.max_chips or 2**14
-    fleets = [Fleet(shape, 1) for shape in slices]
-    counts = {most // slices[-1].chips, *(2**power for power in range(1, 9))} - {0, 1}
-    fleets += [Fleet(slices[-1], count) for count in sorted(counts)]
-    state_bytes = _STATE_BYTES_PER_PARAMETER * goal.arch.parameters()
+    shapes = _slice_shapes(chip)
+    largest = shapes[-1]
+    max_chips = goal.max_chips or _DEFAULT_MAX_CHIPS
+    counts = {max_chips // largest.chips, *(2**power for power in range(1, 9))} - {0, 1}
+    fleets = [Fleet(shape, slices=1) for shape in shapes]
+    fleets += [Fleet(largest, slices=count) for count in sorted(counts)]
     fleets = [
         fleet
         for fleet in fleets
-        if fleet.slices * fleet.shape.chips <= most
-        and state_bytes < 0.7 * fleet.devices * chip.usable_hbm_bytes
+        if fleet.slices * fleet.shape.chips <= max_chips
+        and _holds_state(goal.arch, chip, fleet.devices)
         and fleet.devices * _TOKENS_PER_DEVICE[0] <= goal.max_batch_tokens
     ]
-    return fleets[-2:] if goal.max_usd is None else fleets[1::2][:3] or fleets
+    if goal.max_usd is None:
+        return fleets[-2:]
+    every_other = fleets[1::2]
+    return every_other[:3] or fleets
 
 
 class _Searcher:
+    """Tries meshes, batches and remat policies on one fleet after another."""
+
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
         self._lowered: dict[Any, tuple[Program, Mapping[str, int]]] = {}  # chips share programs
 
     def options(self, fleet: Fleet) -> list[Option]:
+        arch = self._goal.arch
+        one_slice_holds_state = _holds_state(arch, fleet.chip, fleet.shape.devices)
+        dcn = {"dp" if one_slice_holds_state else "fsdp": fleet.slices}
+        d_model_per_slice = arch.d_model // math.gcd(arch.d_model, dcn.get("fsdp", 1))
         found: list[Option] = []
-        state_bytes = _STATE_BYTES_PER_PARAMETER * self._goal.arch.parameters()
-        one_slice_holds_it = state_bytes < 0.7 * fleet.shape.devices * fleet.chip.usable_hbm_bytes
-        dcn = {"dp" if one_slice_holds_it else "fsdp": fleet.slices}
-        for tp in (tp for tp in _TENSOR_PARALLELISM if tp <= fleet.shape.devices):
-            rest = fleet.shape.devices // tp
-            fsdp = math.gcd(
-                rest,
-                self._goal.arch.d_model // math.gcd(self._goal.arch.d_model, dcn.get("fsdp", 1)),
-            )
-            found += self._on_mesh(fleet, {"dp": rest // fsdp, "fsdp": fsdp, "tp": tp}, dcn)
-            best = min(found, key=lambda option: option.hours, default=None)
-            if best and best.estimate.ici_seconds < _HIDDEN_ENOUGH * best.estimate.step_seconds:
+        for tp in _TENSOR_PARALLELISM:
+            if tp > fleet.shape.devices:
                 break
+            rest = fleet.shape.devices // tp
+            fsdp = math.gcd(rest, d_model_per_slice)
+            found += self._on_mesh(fleet, {"dp": rest // fsdp, "fsdp": fsdp, "tp": tp}, dcn)
+            if found:
+                best = _fastest(found).estimate
+                if best.ici_seconds < _NEGLIGIBLE_ICI_SHARE * best.step_seconds:
+                    break
         return found
 
     def _on_mesh(self, fleet: Fleet, ici: dict[str, int], dcn: dict[str, int]) -> Iterator[Option]:
         """The largest batch for each remat policy. What one cannot fit, the next cannot."""
-        goal, shards = self._goal, fleet.devices // ici["tp"]
+        goal = self._goal
+        shards = fleet.devices // ici["tp"]
         sizes = {
             max(tokens * ici["tp"] // goal.seq_len, 1) * shards for tokens in _TOKENS_PER_DEVICE
         }
@@ -113,7 +145,15 @@ class _Searcher:
         for remat in _REMATS:
             recipe = Recipe(precision=goal.precision, vocab_tiling=tiles, **remat)
             while batches:
-                job = Workload(fleet, goal.arch, recipe, ici, dcn, batches[-1], goal.seq_len)
+                job = Workload(
+                    fleet=fleet,
+                    arch=goal.arch,
+                    recipe=recipe,
+                    ici=ici,
+                    dcn=dcn,
+                    batch=batches[-1],
+                    seq_len=goal.seq_len,
+                )
                 try:
                     option = self._option(job)
                 except ConfigError:  # this mesh does not divide the model
@@ -125,9 +165,11 @@ class _Searcher:
 
     def _option(self, job: Workload) -> Option:
         mesh = job.mesh()
-        if (key := (mesh, job.recipe, job.batch)) not in self._lowered:
+        key = (mesh, job.recipe, job.batch)
+        if key not in self._lowered:
             self._lowered[key] = lower(*job.function(mesh))
-        goal, network = self._goal, self._goal.config.network
+        goal = self._goal
+        network = goal.config.network
         estimate = estimate_program(*self._lowered[key], job.fleet, network)
         risk = reliability_of(
             goal.arch.parameters(),
@@ -141,10 +183,10 @@ class _Searcher:
         hours = math.ceil(goal.tokens / job.tokens) * estimate.step_seconds / 3600 / goodput
         chips = job.fleet.slices * job.fleet.shape.chips
         return Option(
-            job,
-            estimate,
-            goodput,
-            interval_seconds,
-            hours,
-            hours * chips * job.fleet.chip.usd_per_hour,
+            workload=job,
+            estimate=estimate,
+            goodput=goodput,
+            checkpoint_seconds=interval_seconds,
+            hours=hours,
+            usd=hours * chips * job.fleet.chip.usd_per_hour,
         )

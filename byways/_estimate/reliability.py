@@ -11,6 +11,8 @@ _STORED_BYTES_PER_PARAMETER = 12  # f32 weights and two moments
 
 @dataclass(frozen=True)
 class Reliability:
+    """How often a job fails, and what its saves and restarts cost."""
+
     mtbf_seconds: float
     save_seconds: float
     restart_seconds: float  # until training resumes, with the restore
@@ -22,13 +24,15 @@ class Reliability:
         return interval_seconds * kept / (self.mtbf_seconds * -math.expm1(-exposure))
 
     def best_interval_seconds(self) -> float:
-        """Bisects on the sign of the slope of `goodput`."""
-        low, high = 0.0, 1.0  # in units of the MTBF
-        for _ in range(60):
-            middle = (low + high) / 2
-            rising = middle < -math.expm1(-middle - self.save_seconds / self.mtbf_seconds)
-            low, high = (middle, high) if rising else (low, middle)
-        return high * self.mtbf_seconds
+        """The interval between checkpoints at which `goodput` peaks."""
+        from scipy.optimize import brentq  # slow to load, and only a plan needs it
+
+        save = self.save_seconds / self.mtbf_seconds
+
+        def slope_sign(interval: float) -> float:  # in units of the MTBF, as `save` is
+            return -math.expm1(-interval - save) - interval
+
+        return float(brentq(slope_sign, 0, 1, xtol=1e-18, maxiter=500)) * self.mtbf_seconds
 
 
 def reliability_of(
@@ -38,10 +42,10 @@ def reliability_of(
     network: NetworkConfig,
     recovery: RecoveryConfig,
 ) -> Reliability:
-    save_seconds = (
-        _STORED_BYTES_PER_PARAMETER
-        * parameters
-        / (network.storage_gbps * BYTES_PER_SECOND_PER_GBPS)
+    storage_bytes_per_second = network.storage_gbps * BYTES_PER_SECOND_PER_GBPS
+    save_seconds = _STORED_BYTES_PER_PARAMETER * parameters / storage_bytes_per_second
+    return Reliability(
+        mtbf_seconds=86400 / (hosts * failures_per_host_day),
+        save_seconds=save_seconds,
+        restart_seconds=recovery.provision_seconds + recovery.restart_seconds + save_seconds,
     )
-    restart_seconds = recovery.provision_seconds + recovery.restart_seconds + save_seconds
-    return Reliability(86400 / (hosts * failures_per_host_day), save_seconds, restart_seconds)

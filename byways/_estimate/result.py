@@ -33,9 +33,10 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Estimate:
-    """One run of a program. Bytes and FLOPs are for one device. Printing it explains it.
+    """The predicted time and HBM of one run of a program. Printing it explains it.
 
-    The five parts from `mxu_seconds` to `host_seconds` add up to `step_seconds`.
+    Bytes and FLOPs are for one device. The five parts from `mxu_seconds` to `host_seconds` add up
+    to `step_seconds`.
     """
 
     fleet: str
@@ -61,20 +62,24 @@ class Estimate:
         return {"fits": True, "overflows": False}.get(self.hbm_verdict)
 
     def __str__(self) -> str:
-        parts = {title: getattr(self, f"{part}_seconds") for part, title in _PARTS.items()}
         lines = [self.fleet, "", f"Step: {duration(self.step_seconds)}. {self.bottleneck}"]
-        lines += [f"{duration(s):>12}  {s / self.step_seconds:4.0%}  {t}" for t, s in parts.items()]
+        for part, title in _PARTS.items():
+            seconds = getattr(self, f"{part}_seconds")
+            lines.append(f"{duration(seconds):>12}  {seconds / self.step_seconds:4.0%}  {title}")
         lines += ["", "Costliest operations, with any time that overlaps others:"]
         lines += [
             f"{duration(op['seconds']):>12}  {op['kind']}  {op['source']}".rstrip()
             for op in self.costliest_ops
         ]
-        used, capacity = size_text(self.hbm_peak_bytes), size_text(self.hbm_capacity_bytes)
+        used = size_text(self.hbm_peak_bytes)
+        capacity = size_text(self.hbm_capacity_bytes)
         lines += ["", f"HBM for each device: {used} of {capacity}; {self.hbm_verdict}."]
         lines += [buffer_text(Buffer(**buffer)) for buffer in self.largest_buffers]
         notes = [f"Not priced: {note}" for note in self.unpriced]
         notes += [f"Assumed: {note}" for note in self.assumed]
-        return "\n".join([*lines, *([""] if notes else []), *notes])
+        if notes:
+            lines += ["", *notes]
+        return "\n".join(lines)
 
 
 def estimate_program(
@@ -90,7 +95,8 @@ def estimate_program(
         notes = [*notes, f"{fleet.chip.name} is unvalidated: no measurement backs these figures"]
     devices = (0,) if program.devices == 1 else mesh_devices(fleet, axes or {"": program.devices})
     price = price_program(program, devices, Links(fleet, network))
-    memory, capacity_bytes = price.memory, fleet.chip.usable_hbm_bytes
+    memory = price.memory
+    capacity_bytes = fleet.chip.usable_hbm_bytes
     held = (port for port in program.arguments if port.memory_kind == "device")
     arguments = [buffer_of(port.tensor, f"argument {port.name}") for port in held]
     return Estimate(
@@ -116,7 +122,8 @@ def estimate_function(function: Any, arguments: Sequence[Any], fleet: Fleet) -> 
 
 def estimate_workload(workload: Workload, network: NetworkConfig) -> Estimate:
     program, axes = lower(*workload.function(workload.mesh()))
-    arch, notes = workload.arch, []
+    arch = workload.arch
+    notes = []
     if arch.experts and arch.capacity_factor is None and axes.get("expert", 1) > 1:
         notes.append("routing is balanced among the experts")
     return estimate_program(program, axes, workload.fleet, network, notes)

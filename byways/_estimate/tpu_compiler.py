@@ -17,12 +17,13 @@ from byways._estimate.mesh import mesh_devices
 from byways._estimate.workload import Workload
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Fleet
-
-_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+from byways.cluster.units import BYTES, quantity
 
 
 @dataclass(frozen=True)
 class CompiledMemory:
+    """The TPU compiler's verdict on one device's HBM."""
+
     peak_bytes: int
     fits: bool
 
@@ -48,10 +49,15 @@ def _compiler_devices(fleet: Fleet) -> list[Any]:
 
 
 def compiler_mesh(fleet: Fleet, abstract: AbstractMesh) -> Mesh:
-    devices = _compiler_devices(fleet)
-    at = {(getattr(d, "slice_index", 0), *d.coords, d.core_on_chip): d for d in devices}
-    order = mesh_devices(fleet, abstract.shape)
-    chosen = [at[fleet.slice_of(i), *fleet.coords_of(i), i % fleet.chip.devices] for i in order]
+    """The mesh over libtpu's own devices, each where Byways would place it."""
+    by_place = {
+        (getattr(device, "slice_index", 0), *device.coords, device.core_on_chip): device
+        for device in _compiler_devices(fleet)
+    }
+    chosen = [
+        by_place[fleet.slice_of(device), *fleet.coords_of(device), device % fleet.chip.devices]
+        for device in mesh_devices(fleet, abstract.shape)
+    ]
     return Mesh(np.reshape(chosen, abstract.axis_sizes), abstract.axis_names)
 
 
@@ -67,9 +73,10 @@ def compiled_memory(function: Any, arguments: tuple[Any, ...]) -> CompiledMemory
                 {"xla_dump_to": folder, "xla_dump_hlo_as_text": True}
             )
         except jax.errors.JaxRuntimeError as error:
-            used = re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])", text := str(error))
+            text = str(error)
+            used = re.search(r"(?:Used |temporaries \()([\d.]+[KMGT])", text)
             if "RESOURCE_EXHAUSTED" in text and "hbm" in text.lower() and used:
-                return CompiledMemory(round(float(used[1]) * _UNITS[used[2]]), fits=False)
+                return CompiledMemory(round(quantity(f"{used[1]}iB", BYTES)), fits=False)
             raise UnsupportedError(f"the TPU compiler refused the program: {text[:600]}") from None
         reports = "".join(
             path.read_text() for path in Path(folder).glob("*memory-usage-report.txt")

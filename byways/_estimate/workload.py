@@ -1,7 +1,7 @@
 """A job for the built-in transformer, and the program that it lowers to."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -23,7 +23,10 @@ Task = Literal["train", "prefill", "decode"]
 
 @dataclass(frozen=True)
 class Workload:
-    """`batch` counts sequences in the whole fleet. For decode, `seq_len` is the cache's length."""
+    """One step of the built-in transformer on a fleet, which is what gets estimated.
+
+    `batch` counts sequences in the whole fleet. For decode, `seq_len` is the cache's length.
+    """
 
     fleet: Fleet
     arch: Architecture
@@ -45,7 +48,11 @@ class Workload:
                 raise ConfigError(f"there is no mesh axis {name!r}; valid are {', '.join(AXES)}")
         ici, dcn = resolve_axes(self.fleet, self.ici, self.dcn)
         used = [name for name in AXES if ici.get(name, 1) * dcn.get(name, 1) > 1] or ["dp"]
-        return make_mesh(self.fleet, *({n: sizes.get(n, 1) for n in used} for sizes in (ici, dcn)))
+        return make_mesh(
+            self.fleet,
+            ici={name: ici.get(name, 1) for name in used},
+            dcn={name: dcn.get(name, 1) for name in used},
+        )
 
     def function(self, mesh: Mesh | AbstractMesh) -> tuple[Any, tuple[Any, ...]]:
         """One step as a jitted function, and the shapes of its arguments."""
@@ -63,24 +70,28 @@ class Workload:
             return training.make_step(model, optimizer), (state, tokens, tokens)
         weights = model.weight_shapes()
         if self.task == "prefill":
-            return jax.jit(partial(decoding.prefill, model, capacity=self.seq_len)), (
-                weights,
-                tokens,
-            )
+            prefill = jax.jit(partial(decoding.prefill, model, capacity=self.seq_len))
+            return prefill, (weights, tokens)
         cache = cache_shapes(model, self.batch, self.seq_len)
         step = jax.jit(partial(decoding.decode, model), donate_argnums=1)
         return step, (weights, cache, integers(self.batch), integers())
 
     def check(self, mesh: Mesh | AbstractMesh) -> None:
-        """Refuses what does not divide, naming both numbers and a way out."""
-        arch, size = self.arch, Model(self.arch, self.recipe, mesh).size
+        """Refuses what does not divide, naming both numbers and a fix."""
+        size = Model(self.arch, self.recipe, mesh).size
         if self.task != "train" and size("context") > 1:
             raise ConfigError(f"context is {size('context')}, but {self.task} needs context: 1")
         if self.task == "train" and self.recipe.weight_dtype == "int8":
             raise ConfigError(
                 "weight_dtype is int8, which cannot be trained; valid are f32 and bf16"
             )
-        cuts = [
+        self._check_dimensions(size)
+        self._check_batch(size)
+
+    def _check_dimensions(self, size: Callable[..., int]) -> None:
+        """`size` gives the product of some mesh axes."""
+        arch = self.arch
+        sharded = [
             ("d_model", arch.d_model, ("fsdp", "expert", "context")),
             ("d_model", arch.d_model, ("tp",)),
             ("heads", arch.heads, ("tp",)),
@@ -90,13 +101,15 @@ class Workload:
             ("experts", arch.experts or 1, ("expert",)),
             ("seq_len", self.seq_len, ("context",)),
         ]
-        for name, length, axes in cuts:
+        for name, length, axes in sharded:
             if length % (parts := size(*axes)):
                 used = " x ".join(axis for axis in axes if size(axis) > 1)
                 raise ConfigError(
                     f"{name} is {length}, which {used} = {parts} does not divide; valid is "
                     f"{used} = {math.gcd(length, parts)}, with the other devices on dp"
                 )
+
+    def _check_batch(self, size: Callable[..., int]) -> None:
         devices = self.fleet.devices
         if self.batch % (parts := size(*BATCH)):
             valid = math.ceil(self.batch / parts) * parts
@@ -104,7 +117,9 @@ class Workload:
                 f"the batch is {self.batch} sequences, which dp x fsdp x expert = {parts} does not "
                 f"divide; valid is {valid}, or {valid / devices:g} for each device"
             )
-        if (own := self.seq_len // size("context")) % (tiles := self.recipe.vocab_tiling):
+        own = self.seq_len // size("context")
+        tiles = self.recipe.vocab_tiling
+        if own % tiles:
             raise ConfigError(
                 f"a device has {own} tokens of each sequence, which vocab_tiling = {tiles} does "
                 f"not divide; valid is {math.gcd(own, tiles)}"

@@ -245,6 +245,8 @@ def _slow_spine_faults(cells: dict[str, str]) -> list[str]:
     if cells["slow_spines"] == "0":  # then `slow_link_gbps` may hold anything
         return []
     slow = validated(_SlowSpines, settings_in(cells, _SlowSpines.model_fields))
+    if not slow.slow_spines:
+        return []
     if slow.slow_link_gbps is None:
         raise ConfigError(f"slow_spines is {slow.slow_spines}, so give slow_link_gbps too")
     factor = slow.link_gbps / slow.slow_link_gbps

@@ -105,11 +105,13 @@ class _Loader(yaml.SafeLoader):
 
 
 def _parse_yaml(text: str, origin: str) -> Any:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+        fix = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        raise ConfigError(f"{origin}{line}: not valid YAML: {error.problem}{fix}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{origin}: not readable as text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:

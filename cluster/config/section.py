@@ -75,9 +75,17 @@ def _number(text: str, kinds: list[Any]) -> float:
 
 
 def validated(model: type[_Model], settings: Mapping[str, Any]) -> _Model:
-    """Checks a workload, a chip or a scenario, and names every key that is wrong."""
+    """Checks a workload, a chip or a scenario, and names every key that is wrong.
+
+    A key with no value keeps its default, as in the configuration.
+    """
+    given = {
+        key: value
+        for key, value in settings.items()
+        if value is not None or key not in model.model_fields
+    }
     try:
-        return model.model_validate(dict(settings))
+        return model.model_validate(given)
     except ValidationError as error:
         problems = (_explain(problem, list(model.model_fields)) for problem in error.errors())
         raise ConfigError("; ".join(problems)) from None

@@ -21,6 +21,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # these files are too short to tell 
 _MAX_FILE_BYTES = 8 * 2**20
 _MAX_ROWS = 10_000
 _MAX_TITLE_LINES = 20
+_FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}(?!\d))\d+,\d+[^,.]*")  # 1,25 but not 1,250
 
 
@@ -71,11 +72,12 @@ def read_records(path: Path) -> list[Record]:
 
 def settings_in(cells: Mapping[str, str], keys: Collection[str]) -> dict[str, Any]:
     """The cells under `keys`, with a point for each comma that can only be a decimal one."""
-    return {
-        key: cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
-        for key, cell in cells.items()
-        if key in keys
-    }
+    settings = {}
+    for key in keys:
+        if key in cells:
+            cell = cells[key].translate(_FROM_FULL_WIDTH)
+            settings[key] = cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+    return settings
 
 
 def warn_of_ignored_columns(path: Path, records: Sequence[Record], known: Collection[str]) -> None:

@@ -20,7 +20,10 @@ from byways.cluster.topology import Fleet, Floats, Ints
 
 @dataclass(frozen=True)
 class Dcn:
-    """Two tiers. Each slice has leaves of its own, so traffic between slices crosses the spines."""
+    """Lays a fleet out on a fabric of two tiers, and routes its devices' traffic over it.
+
+    Each slice has leaves of its own, so traffic between slices crosses the spines.
+    """
 
     fleet: Fleet
     config: NetworkConfig
@@ -29,19 +32,18 @@ class Dcn:
 
     @cached_property
     def setup(self) -> Setup:
-        config, shape = self.config, self.fleet.shape
-        planes = config.planes or (
-            MAX_PLANES if TRANSPORTS[config.transport].evs_per_flow > 1 else 1
-        )
+        config = self.config
+        shape = self.fleet.shape
+        sprays = TRANSPORTS[config.transport].evs_per_flow > 1
+        planes = config.planes or (MAX_PLANES if sprays else 1)
+        nic_gbps = (config.dcn_gbps_per_chip or shape.chip.dcn_gbps) * shape.chips_per_host
         fabric = Fabric(
             hosts=self.fleet.slices * self._places_per_slice,
             hosts_per_leaf=min(config.hosts_per_leaf, shape.hosts),
             spines=config.spines,
             planes=planes,
-            link_gbps=(config.dcn_gbps_per_chip or shape.chip.dcn_gbps)
-            * shape.chips_per_host
-            / planes,
-            link_latency_us=config.dcn_latency_us / 4,
+            link_gbps=nic_gbps / planes,
+            link_latency_us=config.dcn_latency_us / 4,  # a path between slices has four links
         )
         transport = configured(
             config.transport,
@@ -52,7 +54,9 @@ class Dcn:
 
     @cached_property
     def _places_per_slice(self) -> int:
-        hosts, per_leaf = self.fleet.shape.hosts, self.config.hosts_per_leaf
+        """Its hosts, rounded up to whole leaves."""
+        hosts = self.fleet.shape.hosts
+        per_leaf = self.config.hosts_per_leaf
         return hosts if hosts <= per_leaf else math.ceil(hosts / per_leaf) * per_leaf
 
     def place_of(self, hosts: Ints) -> Ints:
@@ -73,8 +77,9 @@ class Dcn:
         self, sources: Ints, targets: Ints, size_bytes: Floats
     ) -> tuple[Ints, Ints, Floats]:
         """Adds up what devices send, into one flow for each pair of hosts."""
-        here, there = (self.place_of(self.fleet.host_of(devices)) for devices in (sources, targets))
-        pairs, position = np.unique(here << 32 | there, return_inverse=True)
+        source_hosts = self.place_of(self.fleet.host_of(sources))
+        target_hosts = self.place_of(self.fleet.host_of(targets))
+        pairs, position = np.unique(source_hosts << 32 | target_hosts, return_inverse=True)
         return pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(position, size_bytes).astype(np.float64)
 
     def routes(self, sources: Ints, targets: Ints, size_bytes: Floats, seconds: float) -> Routes:
@@ -87,7 +92,8 @@ class Dcn:
         routes = route(self.setup, state, *pairs)
         if not (state.speed < 1).any():
             return routes
-        slowest = _slowest_seconds(self.setup, changed_seconds, *(tuple(x.tolist()) for x in pairs))
+        hashable_pairs = (tuple(column.tolist()) for column in pairs)
+        slowest = _slowest_seconds(self.setup, changed_seconds, *hashable_pairs)
         if slowest is None:
             return routes
         busiest_seconds = np.bincount(routes.links, routes.busy_seconds).max()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byways.cluster.network import transports
+from byways.cluster.network.fabric import MAX_HOPS
 from byways.cluster.network.fluid_routes import entropy_links
 from byways.cluster.network.impairments import LinkState
 from byways.cluster.network.workload import Setup
@@ -40,36 +41,44 @@ class _Signals:
 
 
 class Spraying:
-    """Flow `flows[i]` has `values[i]` entropy values on the path `links[i]`."""
+    """Follows the windows of sprayed flows and the queues on their paths, a step at a time.
+
+    Flow `flows[i]` has `values[i]` entropy values on the path `links[i]`. A lane is one flow's
+    paths in one plane.
+    """
 
     def __init__(
         self, setup: Setup, state: LinkState, flows: Ints, links: Ints, values: Ints
     ) -> None:
-        fabric, self._transport = setup.fabric, setup.transport
+        fabric = setup.fabric
+        self._transport = setup.transport
         self._rtt_seconds = self._transport.longest_round_trip_seconds(fabric)
         self._unit_bytes = self._rtt_seconds * fabric.link_gbps * 1e9 / 8
-        self._packet = self._transport.packet_bytes / self._unit_bytes
-        self._limit, *self._ecn = np.array(self._transport.queue_sizes(fabric)) / self._unit_bytes
+        self._packet_size = self._transport.packet_bytes / self._unit_bytes
+        queue_sizes = np.array(self._transport.queue_sizes(fabric)) / self._unit_bytes
+        self._queue_limit, self._ecn_min, self._ecn_max = queue_sizes
         self._growth = self._transport.payload_bytes * fabric.planes / transports.REFERENCE_BYTES
 
-        self._flows, self._values = flows, values
+        self._flows = flows
+        self._values = values
         self._arrives = np.where(links >= 0, 1 - state.loss[links], 1).prod(axis=1)
         nics, self._nic = np.unique(links[:, 0], return_inverse=True)
         self._nic_speed = state.speed[nics]
         ids, hops = np.unique(links[:, 1:].T, return_inverse=True)
-        self._hops = hops.reshape(5, -1)
+        self._hops = hops.reshape(MAX_HOPS - 1, -1)
         inner = ids % fabric.links_per_plane >= 2 * fabric.hosts
         self._capacity = np.where(ids >= 0, state.speed[ids] * np.where(inner, _FILL, 1), np.inf)
         self._lane = flows * fabric.planes + links[:, 0] // fabric.links_per_plane
         self._lane_values = np.bincount(self._lane, values)[self._lane]
         self._lane_share = self._lane_values / self._by_flow(values)[flows]
 
-        self._base = np.zeros(flows.max() + 1)
-        self._base[flows] = self._transport.round_trip_seconds(fabric, (links >= 0).sum(axis=1))
-        self._base /= self._rtt_seconds
-        self._most = transports.WINDOW_RTTS * self._base * fabric.planes
+        self._base_rtt = np.zeros(flows.max() + 1)
+        self._base_rtt[flows] = self._transport.round_trip_seconds(fabric, (links >= 0).sum(axis=1))
+        self._base_rtt /= self._rtt_seconds
+        self._max_window = transports.WINDOW_RTTS * self._base_rtt * fabric.planes
 
-        self._window, self._unskipped = self._most, np.ones(len(flows))
+        self._window = self._max_window
+        self._unskipped = np.ones(len(flows))  # the share of its lane's values that get a turn
         self._load = np.zeros(len(ids))
         self._fill = np.zeros(len(ids))  # of each queue; what is over 1 is trimmed
 
@@ -85,32 +94,39 @@ class Spraying:
         self._unskipped = np.maximum(lane_turns / self._lane_values, 0.1)
         shares = turns / lane_turns * self._lane_share
         arriving = shares * signals.reach[-1] * self._arrives
-        round_trip = self._base + self._by_flow(arriving * signals.delay)
-        rates = (moving * self._window / round_trip)[self._flows] * shares
+        round_trip = self._base_rtt + self._by_flow(arriving * signals.delay)
+        rates = np.where(moving, self._window / round_trip, 0)[self._flows] * shares
         rates /= np.maximum(np.bincount(self._nic, rates) / self._nic_speed, 1)[self._nic]
 
         carried = np.bincount(self._hops.ravel(), (rates * signals.reach).ravel())
         self._load = carried / self._capacity
         rise = _STEP_RTTS * np.minimum(self._load - 1, 2) * np.maximum(self._fill, 1)
-        self._fill = np.maximum(self._fill + rise / max(self._limit, 1), 0)
+        self._fill = np.maximum(self._fill + rise / max(self._queue_limit, 1), 0)
         sent = self._by_flow(rates)
-        drift = moving * self._window_drift(sent, arriving, signals)
+        drift = np.where(moving, self._window_drift(sent, arriving, signals), 0)
         grown = self._window * np.exp(np.minimum(_STEP_RTTS * drift / self._window, 1))
-        self._window = np.clip(grown, self._packet, np.maximum(self._most, self._packet))
+        self._window = np.clip(
+            grown, self._packet_size, np.maximum(self._max_window, self._packet_size)
+        )
 
         payload = self._transport.payload_bytes / self._transport.packet_bytes
         return sent * self._by_flow(arriving) * payload * self._unit_bytes / self._rtt_seconds
 
     def _signals(self) -> _Signals:
-        transport, hops, (low, high) = self._transport, self._hops, self._ecn
-        jitter = _JITTER_PACKETS * self._packet / np.minimum(self._capacity, 1) / self._limit
+        transport = self._transport
+        hops = self._hops
+        ecn_range = max(self._ecn_max - self._ecn_min, 1e-9)
+        jitter = (
+            _JITTER_PACKETS * self._packet_size / np.minimum(self._capacity, 1) / self._queue_limit
+        )
         fills = np.maximum(self._fill + _QUARTERS * jitter * np.minimum(self._load, 1) ** 4, 0)
-        queues = np.minimum(fills, 1) * self._limit
-        unmarked = 1 - np.clip((queues - low) / max(high - low, 1e-9), 0, 1).mean(axis=0)
+        queues = np.minimum(fills, 1) * self._queue_limit
+        unmarked = 1 - np.clip((queues - self._ecn_min) / ecn_range, 0, 1).mean(axis=0)
         reach = np.cumprod((1 / np.maximum(fills, 1)).mean(axis=0)[hops], axis=0)
         marked = 1 - unmarked[hops if transport.ecn_on_last_hop else hops[:-1]].prod(axis=0)
         skips = transport.ecn_skips * marked * reach[-1] + transport.trim_skips * (1 - reach[-2])
-        return _Signals(reach, marked, queues.mean(axis=0)[hops].sum(axis=0), skips)
+        delay = queues.mean(axis=0)[hops].sum(axis=0)
+        return _Signals(reach=reach, marked=marked, delay=delay, skips=skips)
 
     def _window_drift(self, sent: Floats, arriving: Floats, signals: _Signals) -> Floats:
         """NSCC. A mark is acknowledged at once, and other packets in batches."""
@@ -121,7 +137,8 @@ class Spraying:
         clean_delay = self._by_flow(arriving * (1 - signals.marked) * signals.delay) / got
         clean_delay /= 1 - marks
         clean = (1 - marks) ** batch  # the share of ACKs that carry no mark
-        acks, trims = got * marks / (1 - clean), 1 - got  # for each packet sent
+        acks = got * marks / (1 - clean)  # for each packet sent
+        trims = 1 - got
         ack_delay = (1 - clean) * marked_delay + clean * clean_delay
         mean_delay = np.maximum((acks * ack_delay + trims) / (acks + trims), 1e-9)
 
@@ -129,7 +146,7 @@ class Spraying:
         credit = transports.PROPORTIONAL_GAIN * slack / transports.REFERENCE_DELAY_NS
         growth = sent * acks * clean * batch * credit / self._window + transports.IDLE_GAIN
         excess = np.maximum(1 - transports.TARGET_RTTS / mean_delay, 0)
-        cut = transports.DECREASE_GAIN * excess * self._window / self._base
+        cut = transports.DECREASE_GAIN * excess * self._window / self._base_rtt
         drift: Floats = self._growth * growth - sent * trims - cut
         return drift
 
@@ -146,18 +163,21 @@ def over_slow_links(
         return None
     links = entropy_links(setup, state, sources, targets)
     works: NDArray[np.bool_] = np.all((state.loss[links] < 1) | (links < 0), axis=2)
-    flows, links = np.nonzero(works)[0], links[works]
+    flows = np.nonzero(works)[0]
+    links = links[works]
     if not (works.any(axis=1).all() and (state.speed[links[links >= 0]] < 1).any()):
         return None
     paths, counts = np.unique(np.column_stack([flows, links]), axis=0, return_counts=True)
-    return Spraying(setup, state, paths[:, 0], paths[:, 1:], counts)
+    return Spraying(setup, state, flows=paths[:, 0], links=paths[:, 1:], values=counts)
 
 
 def slowest_seconds(spraying: Spraying, size_bytes: Floats) -> float:
-    """Of flows that start together."""
-    left_bytes, seconds = size_bytes.astype(np.float64), 0.0
+    """How long the slowest flow takes, if all start together."""
+    left_bytes = size_bytes.astype(np.float64)
+    seconds = 0.0
     while True:
-        rates, step_seconds = spraying.step(left_bytes > 0), spraying.step_seconds(seconds)
+        rates = spraying.step(left_bytes > 0)
+        step_seconds = spraying.step_seconds(seconds)
         last_seconds = float((left_bytes / np.maximum(rates, 1e-9)).max())
         if last_seconds <= step_seconds:
             return seconds + last_seconds

@@ -15,7 +15,7 @@ from byways.cluster.topology import Floats, Ints
 
 @dataclass(frozen=True)
 class LinkState:
-    """By link."""
+    """The condition of a fabric's links at one moment. Each array has an entry a link."""
 
     speed: Floats  # as a share of the full rate
     loss: Floats  # 1 if nothing gets through
@@ -24,16 +24,15 @@ class LinkState:
 
 
 def check_fault(fault: Fault, fabric: Fabric) -> None:
-    counts = {"plane": fabric.planes, "leaf": fabric.leaves, "host": fabric.hosts}
-    own_spines = fault.leaf is not None  # a link names one of its pod's; a switch, one of all
-    for key, count in (
-        counts | {"spine": fabric.spines * (1 if own_spines else fabric.pods)}
-    ).items():
-        fault.check_below(key, count)
+    fault.check_below("plane", fabric.planes)
+    fault.check_below("leaf", fabric.leaves)
+    fault.check_below("host", fabric.hosts)
+    # With a leaf, the spine is one of its pod's. Alone, it is one of all.
+    fault.check_below("spine", fabric.spines * fabric.pods if fault.leaf is None else fabric.spines)
 
 
 def change_times(faults: Iterable[Fault], transport: Transport) -> list[float]:
-    """In seconds, in order."""
+    """The times at which `link_state` changes, in seconds and in order."""
     delays = (0.0,) if transport.is_mrc else (0.0, transport.reconvergence_seconds)
     edges = (edge for fault in faults for period in _periods(fault) for edge in period)
     return sorted({edge + delay for edge in edges if edge < math.inf for delay in delays})
@@ -44,24 +43,29 @@ def link_state(
 ) -> LinkState:
     seconds += 1e-10  # so that rounding cannot leave a change of `change_times` still to come
     links = fabric.links
-    state = LinkState(np.ones(links), np.zeros(links), np.zeros(links, bool), np.zeros(links, bool))
+    state = LinkState(
+        speed=np.ones(links),
+        loss=np.zeros(links),
+        dark=np.zeros(links, bool),
+        withdrawn=np.zeros(links, bool),
+    )
     delay = transport.reconvergence_seconds
     for fault in faults:
         periods = list(_periods(fault))
         active = any(start <= seconds < end for start, end in periods)
-        seen = fault.kind not in ("link-lossy", "link-slow", "switch-drop")
-        routed_round = seen and any(
+        is_detected = fault.kind not in ("link-lossy", "link-slow", "switch-drop")
+        rerouted = is_detected and any(
             start + delay <= seconds < end + delay and start + delay < end for start, end in periods
         )
-        if not (active or routed_round):
+        if not (active or rerouted):
             continue
-        hit = _links(fabric, fault)
-        state.withdrawn[hit] |= routed_round and not transport.is_mrc
+        affected = _links(fabric, fault)
+        state.withdrawn[affected] |= rerouted and not transport.is_mrc
         if active and fault.kind == "link-slow":
-            state.speed[hit] /= fault.factor
+            state.speed[affected] /= fault.factor
         elif active:
-            state.loss[hit] = 1 - (1 - state.loss[hit]) * (1 - fault.loss)
-            state.dark[hit] |= seen
+            state.loss[affected] = 1 - (1 - state.loss[affected]) * (1 - fault.loss)
+            state.dark[affected] |= is_detected
     return state
 
 
@@ -76,6 +80,8 @@ def _periods(fault: Fault) -> Iterator[tuple[float, float]]:
 
 
 def _links(fabric: Fabric, fault: Fault) -> Ints:
+    """The links that a fault affects, in both directions."""
+
     def chosen(index: int | None, count: int) -> Ints:
         return np.arange(count) if index is None else np.array([index])
 
@@ -83,7 +89,8 @@ def _links(fabric: Fabric, fault: Fault) -> Ints:
     if fault.host is not None:
         up = fabric.host_uplink(planes, fault.host).ravel()
         return np.concatenate([up, up ^ 1])
-    leaves, spines = chosen(fault.leaf, fabric.leaves), chosen(fault.spine, fabric.spines)
+    leaves = chosen(fault.leaf, fabric.leaves)
+    spines = chosen(fault.spine, fabric.spines)
     if fault.leaf is None and fault.spine is not None:
         leaves = leaves[leaves // fabric.leaves_per_pod == fault.spine // fabric.spines]
     up = fabric.leaf_uplink(planes, leaves[:, None], spines % fabric.spines).ravel()

@@ -1,48 +1,63 @@
 """Times a job's flows at the packet level."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.network.workload import Setup, Transfers
-from byways.cluster.topology import Floats, Ints
+
+
+class FlowEnd(NamedTuple):
+    """When a flow ends, and whether that is because its sender gave up."""
+
+    time_ns: int
+    failed: bool
 
 
 class PacketReplay:
-    """Each new flow or fault replays all that has started since the network was last idle."""
+    """Finds when a job's flows end, by running them through the packet simulator.
+
+    Each new flow or fault replays all that has started since the network was last idle.
+    """
 
     def __init__(self) -> None:
-        self._pieces: dict[int, tuple[Ints, Ints, Ints, Floats]] = {}
-        self._ends: dict[int, tuple[int, bool]] = {}
-        self._setup: Setup | None = None
+        self._transfers: dict[int, Transfers] = {}  # by flow: one for each pair of hosts
+        self._ends: dict[int, FlowEnd] = {}
+        self._replayed_setup: Setup | None = None
 
     def add(
         self, links: Links, time_ns: int, flows: Mapping[int, tuple[Traffic, ...]], idle: bool
     ) -> None:
         if idle:
-            self._pieces, self._ends = {}, {}
+            self._transfers.clear()
+            self._ends.clear()
         for flow, parts in flows.items():
             sources, targets, size_bytes = links.dcn.host_pairs(*links.dcn_pieces(*parts))
             if len(sources):
-                starts = np.full(len(sources), time_ns / 1e9)
-                self._pieces[flow] = sources, targets, np.ceil(size_bytes).astype(np.int64), starts
-        if self._pieces and (
-            self._setup != links.dcn.setup or self._pieces.keys() != self._ends.keys()
-        ):
+                self._transfers[flow] = Transfers(
+                    sources=sources,
+                    targets=targets,
+                    size_bytes=np.ceil(size_bytes).astype(np.int64),
+                    start_seconds=np.full(len(sources), time_ns / 1e9),
+                )
+        has_new_flows = self._transfers.keys() != self._ends.keys()
+        if self._transfers and (has_new_flows or self._replayed_setup != links.dcn.setup):
             self._replay(links.dcn.setup)
 
     def _replay(self, setup: Setup) -> None:
         from byways.cluster.network.packets.run import simulate  # loading Numba takes a second
 
-        transfers = Transfers(*map(np.concatenate, zip(*self._pieces.values(), strict=True)))
-        results, self._setup = simulate(setup, transfers), setup
-        owners = np.repeat(list(self._pieces), [len(piece[0]) for piece in self._pieces.values()])
+        parts = list(self._transfers.values())
+        results = simulate(setup, Transfers.joined(parts))
+        self._replayed_setup = setup
+        owners = np.repeat(list(self._transfers), [len(part) for part in parts])
         ack_seconds = 4e-6 * setup.fabric.link_latency_us  # the data is there before the last ACK
-        for flow in self._pieces:
+        for flow in self._transfers:
             end_seconds = results.end_seconds[owners == flow].max() - ack_seconds
-            self._ends[flow] = round(1e9 * end_seconds), flow in owners[results.failed]
+            failed = flow in owners[results.failed]
+            self._ends[flow] = FlowEnd(time_ns=round(1e9 * end_seconds), failed=failed)
 
-    def end_of(self, flow: int) -> tuple[int, bool]:
-        """When it ends, and whether it fails."""
-        return self._ends.get(flow, (0, False))
+    def end_of(self, flow: int) -> FlowEnd:
+        return self._ends.get(flow, FlowEnd(time_ns=0, failed=False))

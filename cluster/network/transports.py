@@ -15,9 +15,13 @@ CONTROL_BYTES = 64  # of an ACK, a probe or a trimmed packet
 
 # NSCC's, as in htsim. Both levels use them.
 ACK_BYTES = 16_384
-WINDOW_RTTS, TARGET_RTTS = 1.5, 0.75
-REFERENCE_BYTES, REFERENCE_DELAY_NS = 150_000, 12_000  # the gains are for a network with these
-PROPORTIONAL_GAIN, IDLE_GAIN, DECREASE_GAIN = 4, 0.15, 0.8
+WINDOW_RTTS = 1.5
+TARGET_RTTS = 0.75
+REFERENCE_BYTES = 150_000  # the gains are for a network with this product and this delay
+REFERENCE_DELAY_NS = 12_000
+PROPORTIONAL_GAIN = 4
+IDLE_GAIN = 0.15
+DECREASE_GAIN = 0.8
 
 _TIMEOUT_RTTS = 7.8  # as in htsim
 _FIXED_RETRIES = 7
@@ -26,7 +30,11 @@ _DOUBLING_RETRIES = 17
 
 @dataclass(frozen=True)
 class Transport:
-    """Sizes that are None follow from the fabric's bandwidth-delay product."""
+    """How NICs spread packets over paths, and how they and the switches meet congestion and loss.
+
+    An entropy value (EV) is the header field that picks a packet's path. Sizes that are None
+    follow from the fabric's bandwidth-delay product.
+    """
 
     name: TransportName
     evs_per_flow: int
@@ -82,38 +90,54 @@ class Transport:
             timeouts = [self.roce_timeout_seconds] * (_FIXED_RETRIES + 1)
         else:
             base = _TIMEOUT_RTTS * self.longest_round_trip_seconds(fabric)
-            timeouts = [base] * _FIXED_RETRIES + [
-                base * 2**i for i in range(1, _DOUBLING_RETRIES + 1)
-            ]
+            doubling = [base * 2**power for power in range(1, _DOUBLING_RETRIES + 1)]
+            timeouts = [base] * _FIXED_RETRIES + doubling
         return tuple(itertools.accumulate(timeouts))
 
 
-_SPRAY = Transport("spray_nscc", 128, ecn_skips=1, trim_skips=4, most_skips=15)
 TRANSPORTS: dict[str, Transport] = {
-    "mrc": Transport("mrc", 128, 1, 1, 1, header_bytes=162, ecn_on_last_hop=False),
-    "spray_nscc": _SPRAY,
-    "spray_oblivious_nscc": Transport("spray_oblivious_nscc", 128),
-    "ecmp_nscc": Transport("ecmp_nscc", 1),
-    "ecmp_roce_pfc": Transport("ecmp_roce_pfc", 1),
+    "mrc": Transport(
+        "mrc",
+        evs_per_flow=128,
+        ecn_skips=1,
+        trim_skips=1,
+        most_skips=1,
+        header_bytes=162,
+        ecn_on_last_hop=False,
+    ),
+    "spray_nscc": Transport(
+        "spray_nscc", evs_per_flow=128, ecn_skips=1, trim_skips=4, most_skips=15
+    ),
+    "spray_oblivious_nscc": Transport("spray_oblivious_nscc", evs_per_flow=128),
+    "ecmp_nscc": Transport("ecmp_nscc", evs_per_flow=1),
+    "ecmp_roce_pfc": Transport("ecmp_roce_pfc", evs_per_flow=1),
 }
 
 
 def configured(name: str, **settings: Any) -> Transport:
-    return replace(TRANSPORTS[name], **{k: v for k, v in settings.items() if v is not None})
+    """The named transport, with each of `settings` that is not None in place of its own."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    return replace(TRANSPORTS[name], **given)
 
 
 def entropy_paths(fabric: Fabric, transport: Transport, keys: Ints, seed: int) -> tuple[Ints, Ints]:
     """The plane and path of each entropy value of the flows with these `keys`, a row for each."""
-    count = transport.evs_per_flow
-    count = count if count == 1 else max(count // fabric.planes, 1) * fabric.planes
+    if transport.evs_per_flow == 1:
+        count = 1
+    else:  # the same number in each plane
+        count = max(transport.evs_per_flow // fabric.planes, 1) * fabric.planes
+    hashed = _hash(keys, count, seed)
+    if count == 1:
+        planes = hashed // fabric.paths_per_plane % fabric.planes
+    else:
+        planes = np.broadcast_to(np.arange(count) * fabric.planes // count, hashed.shape)
+    return planes, hashed % fabric.paths_per_plane
+
+
+def _hash(keys: Ints, count: int, seed: int) -> Ints:
+    """`count` hashes of each key, by SplitMix64's finisher."""
     mixed = (keys[:, None].astype(np.uint64) << np.uint64(16)) + np.arange(count, dtype=np.uint64)
     mixed += np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's finisher
+    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(odd)
-    hashed = (mixed >> np.uint64(20)).astype(np.int64)
-    spread = (
-        hashed // fabric.paths_per_plane
-        if count == 1
-        else np.arange(count) * fabric.planes // count
-    )
-    return np.broadcast_to(spread % fabric.planes, hashed.shape), hashed % fabric.paths_per_plane
+    return (mixed >> np.uint64(20)).astype(np.int64)

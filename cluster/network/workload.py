@@ -1,5 +1,6 @@
 """What both levels of the fabric's model take, and what they give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from byways.cluster.topology import Floats, Ints
 
 @dataclass(frozen=True)
 class Setup:
+    """The network that flows cross: its fabric, its transport and what goes wrong in it."""
+
     fabric: Fabric
     transport: Transport
     faults: tuple[Fault, ...] = ()  # all timed
@@ -20,7 +23,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Transfers:
-    """Entry i of each array describes one flow from a host to another."""
+    """The flows to simulate. Entry i of each array describes one, from a host to another."""
 
     sources: Ints
     targets: Ints
@@ -30,10 +33,22 @@ class Transfers:
     def __len__(self) -> int:
         return len(self.sources)
 
+    def reordered(self, order: Ints) -> "Transfers":
+        return Transfers(**{name: values[order] for name, values in vars(self).items()})
+
+    @staticmethod
+    def joined(parts: Sequence["Transfers"]) -> "Transfers":
+        return Transfers(
+            sources=np.concatenate([part.sources for part in parts]),
+            targets=np.concatenate([part.targets for part in parts]),
+            size_bytes=np.concatenate([part.size_bytes for part in parts]),
+            start_seconds=np.concatenate([part.start_seconds for part in parts]),
+        )
+
 
 @dataclass(frozen=True)
 class Results:
-    """A flow ends when its sender gets the last ACK, or gives up."""
+    """What became of the flows. One ends when its sender gets the last ACK, or gives up."""
 
     end_seconds: Floats
     failed: Ints  # the flows that gave up

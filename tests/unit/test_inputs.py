@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from byways._cli import app
 from byways._estimate.commands import chosen_chips
 from byways._estimate.inputs import read_table, read_workload
+from byways._net import scenario as scenarios
 from byways._net.scenario import make_scenarios
 from byways.cluster import units
 from byways.cluster.config.loader import Setting, load_config, parse_assignment, read_yaml
@@ -73,6 +74,17 @@ def test_a_table_reads_the_same_in_any_dialect(written, rows, delimiter, ending,
             "My runs\r\n\r\nChip;Topology;Model;Seq Len;Remat\r\nV5E;2X2;TINY;8.0;Full\r\n;;;;\r\n",
         ),
         (
+            lambda path: repr(scenarios.read_table(path, None)[0][0]),
+            "radix,pattern,link_gbps,link_latency_us,slow_spines,slow_link_gbps\n4,ring,400,1.5,1,50",
+            "slow_link_gbps;slow_spines;link_latency_us;link_gbps;pattern;radix\n"
+            "50 Gbps;1.0;1,5;400G;Ring;\N{FULLWIDTH DIGIT FOUR}",
+        ),
+        (
+            lambda path: repr(make_scenarios("", read_yaml(path))),
+            "{radix: 4, pattern: ring}",
+            "radix:\N{NO-BREAK SPACE}4\npattern: ring\nlevel:\n",
+        ),
+        (
             lambda path: repr(make_scenarios("", read_yaml(path))),
             "{radix: 4, link_gbps: 800, transport: mrc, flows: [{src: 0, dst: 1, bytes: 1048576}]}",
             "Radix: 4\r\nlink_gbps: 800 Gb/s\r\ntransport: MRC\r\nflows: [{SRC: 0, Dst: 1, bytes: "
@@ -91,6 +103,7 @@ def test_files_as_people_write_them(read, plain, casual, written):
         ("cache: {max_bytes: 16 Gb}", "bits or bytes"),
         ("network: {client_gbps: '1,500'}", "1,500.*expected a number"),
         ("seed: 1\nSeed: 2", "twice"),
+        ("fleet:\n\tslices: 2", "line 2.*spaces, not tabs"),
         ("seed: 010", "010.*leading zero"),
         ("fleet: {slices: 65}", "64"),
         ("fleet: {tpu: v5p-12288, slices: 64}", "65,536"),
@@ -152,6 +165,7 @@ def command(line):
         ("50\N{MICRO SIGN}s", units.SECONDS, 50e-6),
         ("50 \N{GREEK SMALL LETTER MU}s", units.SECONDS, 50e-6),
         ("1,000,000", units.MULTIPLES, 1e6),
+        ("1.000.000", units.NO_UNITS, 1e6),
         ("1,500.5", units.NO_UNITS, 1500.5),
         ("8\N{NO-BREAK SPACE}192", units.NO_UNITS, 8192),
         ("15t", units.MULTIPLES, 15e12),

@@ -93,11 +93,9 @@ def test_the_published_results(level):
     assert whole["flow_gbps"] == pytest.approx(770, rel=0.01)
     assert short["flow_gbps"] == pytest.approx(770 * 7 / 8, rel=0.02)
     mrc, roce = net("spine-reboots", "--level", level)
-    assert (mrc["failed_flows"], mrc["fct_max_us"] < 1e4, roce["fct_max_us"] > 4e6) == (
-        0,
-        True,
-        True,
-    )
+    assert mrc["failed_flows"] == 0
+    assert mrc["fct_max_us"] < 1e4
+    assert roce["fct_max_us"] > 4e6
     mrc, roce = net("incast", "--level", level)
     assert mrc["last_flow_fct_us"] < 1.03 * 16e6 * 8 / 96.2e3 < roce["last_flow_fct_us"] / 1.5
 
@@ -177,7 +175,7 @@ def test_all_to_all_meets_the_bisection_bound():
     assert cube["bound_us"] <= broken["bound_us"] < broken["time_us"]
 
 
-def test_a_failed_link_spreads_over_the_ways_round_it():
+def test_a_failed_link_spreads_over_its_detours():
     assert ring_slowdown(Torus((16, 16, 1), (True, True, False), failed=frozenset({(0, 0)}))) == 1.5
     assert math.isclose(
         ring_slowdown(Torus((8, 8, 8), (True,) * 3, failed=frozenset({(0, 0)}))), 1.25

@@ -27,7 +27,8 @@ SPARE_PACKETS = 4 * paths.SWEEP_PROBES  # more than one event can allocate
 @compiled
 def _handle(sim: Sim, index: int) -> None:
     packet = sim.packets[index]
-    kind, link = packet.kind, packet.link
+    kind = packet.kind
+    link = packet.link
     if kind == TIMER:
         sender.on_timer(sim, index)
         return
@@ -54,19 +55,24 @@ def _handle(sim: Sim, index: int) -> None:
 @compiled
 def _run_tick(sim: Sim) -> float:
     """Handles the events in this tick's place. Returns the first's time, even on a later lap."""
-    g, place, soonest = sim.globals[0], sim.globals[0].tick & events.WHEEL_TICKS - 1, math.inf
-    later = NONE
-    while sim.wheel[place, 0] != NONE and g.free_count >= SPARE_PACKETS:
+    world = sim.world[0]
+    place = world.tick & (events.WHEEL_TICKS - 1)
+    soonest = math.inf
+    later = NONE  # the head of a list of those for later laps
+    while sim.wheel[place, 0] != NONE and world.free_count >= SPARE_PACKETS:
         index = sim.wheel[place, 0]
         packet = sim.packets[index]
-        sim.wheel[place, 0], soonest = packet.next, min(soonest, packet.time)
-        if int(packet.time * g.ticks_per_ns) > g.tick:
-            packet.next, later = later, index
+        sim.wheel[place, 0] = packet.next
+        soonest = min(soonest, packet.time)
+        if int(packet.time * world.ticks_per_ns) > world.tick:
+            packet.next = later
+            later = index
         else:
-            g.now = packet.time
+            world.now = packet.time
             _handle(sim, index)
     while later != NONE:
-        index, later = later, sim.packets[later].next
+        index = later
+        later = sim.packets[index].next
         events.schedule(sim, index, sim.packets[index].time)
     return soonest
 
@@ -76,16 +82,21 @@ def _compile(sources: str) -> Callable[[Sim, float], None]:
 
     def run(sim: Sim, until: float) -> None:
         """Runs until then, or until all flows end or the pool of packets is nearly empty."""
-        g, last_tick = sim.globals[0], int(until * sim.globals[0].ticks_per_ns)
-        lap_end, soonest = g.tick + events.WHEEL_TICKS, math.inf
-        while g.tick < last_tick and g.unfinished and len(sources):
+        world = sim.world[0]
+        last_tick = int(until * world.ticks_per_ns)
+        lap_end = world.tick + events.WHEEL_TICKS
+        soonest = math.inf
+        while world.tick < last_tick and world.unfinished and len(sources):
             soonest = min(soonest, _run_tick(sim))
-            if g.free_count < SPARE_PACKETS:
+            if world.free_count < SPARE_PACKETS:
                 return
-            g.tick += 1
-            if g.tick == lap_end:  # after a lap in which nothing was due, skip to the next event
-                g.tick = max(g.tick, min(int(soonest * g.ticks_per_ns), last_tick))
-                lap_end, soonest = g.tick + events.WHEEL_TICKS, math.inf
+            world.tick += 1
+            if (
+                world.tick == lap_end
+            ):  # after a lap in which nothing was due, skip to the next event
+                world.tick = max(world.tick, min(int(soonest * world.ticks_per_ns), last_tick))
+                lap_end = world.tick + events.WHEEL_TICKS
+                soonest = math.inf
 
     jit: Any = numba.njit
     result: Callable[[Sim, float], None] = jit(run, cache=True, nogil=True, error_model="numpy")

@@ -7,27 +7,32 @@ WHEEL_TICKS = 2**15  # an event beyond one lap waits in its place for later laps
 
 @compiled
 def allocate(sim: Sim, kind: int, flow: int) -> int:
-    g = sim.globals[0]
-    index: int = g.free_head
+    world = sim.world[0]
+    index: int = world.free_head
     packet = sim.packets[index]
-    g.free_head, g.free_count = packet.next, g.free_count - 1
-    packet.kind, packet.flow = kind, flow
+    world.free_head = packet.next
+    world.free_count -= 1
+    packet.kind = kind
+    packet.flow = flow
     packet.marked = packet.wants_ack = 0
     return index
 
 
 @compiled
 def release(sim: Sim, index: int) -> None:
-    g = sim.globals[0]
-    sim.packets[index].next = g.free_head
-    g.free_head, g.free_count = index, g.free_count + 1
+    world = sim.world[0]
+    sim.packets[index].next = world.free_head
+    world.free_head = index
+    world.free_count += 1
 
 
 @compiled
 def schedule(sim: Sim, index: int, time: float) -> None:
-    g, packet = sim.globals[0], sim.packets[index]
-    packet.time, packet.next = time, NONE
-    tick = max(int(time * g.ticks_per_ns), g.tick) & (WHEEL_TICKS - 1)
+    world = sim.world[0]
+    packet = sim.packets[index]
+    packet.time = time
+    packet.next = NONE
+    tick = max(int(time * world.ticks_per_ns), world.tick) & (WHEEL_TICKS - 1)
     if sim.wheel[tick, 0] == NONE:
         sim.wheel[tick, 0] = index
     else:

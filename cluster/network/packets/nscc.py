@@ -8,76 +8,83 @@ from byways.cluster.network.transports import (
     REFERENCE_DELAY_NS,
 )
 
-_CALM_DELAY = 1000
+_CALM_DELAY_NS = 1000  # a window of ACKs under this delay starts the fast increase
 
 
 @compiled
-def on_ack(g: Record, flow: Record, size: int, marked: bool, delay: float) -> None:
+def on_ack(world: Record, flow: Record, size: int, marked: bool, delay: float) -> None:
     """`size` bytes are newly acknowledged, by a packet that queued for `delay`."""
-    stale = not marked and delay > g.target_delay  # the queue that delayed it has since drained
-    _sample(flow, flow.base_rtt / 4 if stale else delay)
+    stale = not marked and delay > world.target_delay  # the queue that delayed it has since drained
+    _average_delay(flow, flow.base_rtt / 4 if stale else delay)
     flow.period_bytes += size
     flow.unadjusted_bytes += size
-    if _quick_adapt(g, flow, size, marked, delay):
+    if _quick_adapt(world, flow, size, marked, delay):
         return
-    target, step = g.target_delay, g.payload * g.scale
+    target = world.target_delay
+    step = world.payload * world.scale
     if not marked and delay >= target:
         flow.credit += 5 * step * size
     elif not marked:
-        flow.calm_bytes = min(flow.calm_bytes + size, 2**30) if delay < _CALM_DELAY else 0
+        flow.calm_bytes = min(flow.calm_bytes + size, 2**30) if delay < _CALM_DELAY_NS else 0
         if flow.calm_bytes > flow.window:
-            flow.window += 0.25 * g.scale * size
+            flow.window += 0.25 * world.scale * size
         else:
             flow.credit += PROPORTIONAL_GAIN * step * size * (target - delay) / REFERENCE_DELAY_NS
     elif delay >= target:
         flow.calm_bytes = 0
-        if flow.mean_delay > target and g.now - flow.decrease_time > flow.base_rtt:
+        if flow.mean_delay > target and world.now - flow.decrease_time > flow.base_rtt:
             flow.window *= max(
                 0.5, 1 - DECREASE_GAIN * (flow.mean_delay - target) / flow.mean_delay
             )
-            flow.decrease_time = g.now
-    overdue = g.now - flow.adjust_time > g.network_rtt
-    if overdue or flow.unadjusted_bytes > 8 * g.payload:
-        flow.window += flow.credit / flow.window + IDLE_GAIN * step * overdue
+            flow.decrease_time = world.now
+    overdue = world.now - flow.adjust_time > world.network_rtt
+    if overdue or flow.unadjusted_bytes > 8 * world.payload:
+        growth = flow.credit / flow.window
+        if overdue:
+            growth += IDLE_GAIN * step
+            flow.adjust_time = world.now
+        flow.window += growth
         flow.credit = flow.unadjusted_bytes = 0
-        flow.adjust_time = g.now if overdue else flow.adjust_time
-    _bound(g, flow)
+    _bound(world, flow)
 
 
 @compiled
-def on_loss(g: Record, flow: Record, size: int, trimmed: bool) -> None:
+def on_loss(world: Record, flow: Record, size: int, trimmed: bool) -> None:
     if trimmed:
         flow.wants_adapt = 1
-        _sample(flow, g.network_rtt)
-    if not (trimmed and _quick_adapt(g, flow, size, True, 0.0)):
+        _average_delay(flow, world.network_rtt)
+    if not (trimmed and _quick_adapt(world, flow, size, marked=True, delay=0.0)):
         flow.window -= size
-        _bound(g, flow)
+        _bound(world, flow)
 
 
 @compiled
-def _quick_adapt(g: Record, flow: Record, size: int, marked: bool, delay: float) -> bool:
+def _quick_adapt(world: Record, flow: Record, size: int, marked: bool, delay: float) -> bool:
     """In heavy congestion, cuts the window to what got through. True: ignore this signal."""
     ignoring = flow.ignored_bytes > 0
     flow.ignored_bytes = max(flow.ignored_bytes - size, 0)
     if ignoring and marked:
         return True
-    if g.now <= flow.adapt_time:
+    if world.now <= flow.adapt_time:
         return False
-    suffering = flow.wants_adapt or delay > 4 * g.target_delay
+    suffering = flow.wants_adapt or delay > 4 * world.target_delay
     adapts = flow.adapt_time > 0 and suffering and flow.period_bytes < flow.window_limit / 8
     if adapts:
-        flow.window, flow.ignored_bytes, flow.wants_adapt = flow.period_bytes, flow.in_flight, 0
+        flow.window = flow.period_bytes
+        flow.ignored_bytes = flow.in_flight
+        flow.wants_adapt = 0
         flow.credit = flow.unadjusted_bytes = 0
-        _bound(g, flow)
-    flow.period_bytes, flow.adapt_time = 0, g.now + flow.base_rtt + g.target_delay
+        _bound(world, flow)
+    flow.period_bytes = 0
+    flow.adapt_time = world.now + flow.base_rtt + world.target_delay
     return bool(adapts)
 
 
 @compiled
-def _sample(flow: Record, delay: float) -> None:
+def _average_delay(flow: Record, delay: float) -> None:
     flow.mean_delay += 0.0125 * (delay - flow.mean_delay)
 
 
 @compiled
-def _bound(g: Record, flow: Record) -> None:
-    flow.window = min(max(flow.window, g.payload + g.header), flow.window_limit)
+def _bound(world: Record, flow: Record) -> None:
+    flow.window = min(max(flow.window, world.payload + world.header), flow.window_limit)

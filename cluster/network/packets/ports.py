@@ -19,34 +19,38 @@ from byways.cluster.network.transports import CONTROL_BYTES
 @compiled
 def forward(sim: Sim, index: int, switch: int) -> None:
     """A packet has arrived at a switch."""
-    g, packet = sim.globals[0], sim.packets[index]
+    world = sim.world[0]
+    packet = sim.packets[index]
     link = srv6.next_link(sim.switches[switch], packet)
     port = sim.ports[link]
-    if packet.kind == DATA and g.roce:
-        _hold(sim, packet.link, packet.size)
+    if packet.kind == DATA and world.roce:
+        _count_held_bytes(sim, packet.link, packet.size)
     elif packet.kind == DATA and port.queued_bytes + packet.size > port.queue_limit:
-        packet.kind, packet.size = TRIMMED, CONTROL_BYTES
+        packet.kind = TRIMMED
+        packet.size = CONTROL_BYTES
         packet.last_hop_trim = port.switch == NONE
     enqueue(sim, link, index)
 
 
 @compiled
 def enqueue(sim: Sim, link: int, index: int) -> None:
-    port, packet = sim.ports[link], sim.packets[index]
+    port = sim.ports[link]
+    packet = sim.packets[index]
     packet.next = NONE
     if packet.kind == DATA:
         if port.data_head == NONE:
             port.data_head = index
         else:
             sim.packets[port.data_tail].next = index
-        port.data_tail, port.queued_bytes = index, port.queued_bytes + packet.size
+        port.data_tail = index
+        port.queued_bytes += packet.size
     else:
         if port.control_head == NONE:
             port.control_head = index
         else:
             sim.packets[port.control_tail].next = index
         port.control_tail = index
-    if port.host == NONE and not port.waking and port.free_time <= sim.globals[0].now:
+    if port.host == NONE and not port.waking and port.free_time <= sim.world[0].now:
         serve(sim, link)
     else:
         wake(sim, link)
@@ -58,13 +62,14 @@ def wake(sim: Sim, link: int) -> None:
     port = sim.ports[link]
     if not port.waking:
         port.waking = 1
-        events.schedule_for_link(sim, PORT_FREE, link, max(port.free_time, sim.globals[0].now))
+        events.schedule_for_link(sim, PORT_FREE, link, max(port.free_time, sim.world[0].now))
 
 
 @compiled
 def serve(sim: Sim, link: int) -> bool:
     """Sends the next queued packet, if there is one that may go."""
-    g, port = sim.globals[0], sim.ports[link]
+    world = sim.world[0]
+    port = sim.ports[link]
     if port.control_head != NONE:
         index = port.control_head
         port.control_head = sim.packets[index].next
@@ -72,9 +77,9 @@ def serve(sim: Sim, link: int) -> bool:
         index = port.data_head
         packet = sim.packets[index]
         port.data_head = packet.next
-        if g.roce:
-            _hold(sim, packet.link, -packet.size)
-        elif port.switch != NONE or g.ecn_on_last_hop:
+        if world.roce:
+            _count_held_bytes(sim, packet.link, -packet.size)
+        elif port.switch != NONE or world.ecn_on_last_hop:
             packet.marked |= _is_congested(sim, port)
         port.queued_bytes -= packet.size
     else:
@@ -87,15 +92,18 @@ def serve(sim: Sim, link: int) -> bool:
 
 @compiled
 def transmit(sim: Sim, link: int, index: int) -> None:
-    g, port, packet = sim.globals[0], sim.ports[link], sim.packets[index]
-    port.free_time = max(port.free_time, g.now) + packet.size * port.ns_per_byte
+    world = sim.world[0]
+    port = sim.ports[link]
+    packet = sim.packets[index]
+    port.free_time = max(port.free_time, world.now) + packet.size * port.ns_per_byte
     if port.loss > 0 and random_share(sim) < port.loss:
         if packet.kind == DATA:
-            g.drops, g.last_drop_time = g.drops + 1, g.now
+            world.drops += 1
+            world.last_drop_time = world.now
         events.release(sim, index)
         return
     packet.link = link
-    delay = g.hop_delay + (g.switch_delay if port.switch != NONE else 0)
+    delay = world.hop_delay + (world.switch_delay if port.switch != NONE else 0)
     events.schedule(sim, index, port.free_time + delay)
 
 
@@ -106,10 +114,15 @@ def _is_congested(sim: Sim, port: Record) -> bool:
 
 
 @compiled
-def _hold(sim: Sim, link: int, size: int) -> None:
+def _count_held_bytes(sim: Sim, link: int, size: int) -> None:
     """PFC: counts the bytes in a switch that came in by `link`, and pauses it if they pile up."""
-    g, port = sim.globals[0], sim.ports[link]
+    world = sim.world[0]
+    port = sim.ports[link]
     port.held_bytes += size
-    if port.held_bytes < g.resume_bytes if port.pausing else port.held_bytes > g.pause_bytes:
+    should_resume = port.pausing and port.held_bytes < world.resume_bytes
+    should_pause = not port.pausing and port.held_bytes > world.pause_bytes
+    if should_resume or should_pause:
         port.pausing = not port.pausing
-        events.schedule_for_link(sim, PAUSE if port.pausing else RESUME, link, g.now + g.hop_delay)
+        events.schedule_for_link(
+            sim, PAUSE if port.pausing else RESUME, link, world.now + world.hop_delay
+        )

@@ -28,7 +28,7 @@ def receive(sim: Sim, index: int) -> None:
         _answer(sim, index, PROBE_REPLY)
     elif packet.kind == TRIMMED:
         _answer(sim, index, NACK)
-    elif sim.globals[0].roce:
+    elif sim.world[0].roce:
         _receive_in_order(sim, flow, index)
     else:
         _receive_in_any_order(sim, flow, index)
@@ -41,21 +41,25 @@ def flush(sim: Sim, number: int) -> None:
     if flow.unacked_bytes:
         index = events.allocate(sim, SACK, number)
         packet = sim.packets[index]
-        packet.plane, packet.path, packet.slot = flow.last_plane, flow.last_path, NONE
+        packet.plane = flow.last_plane
+        packet.path = flow.last_path
+        packet.slot = NONE
         _sack(sim, flow, index)
 
 
 @compiled
 def _place(sim: Sim, packet: Record) -> None:
-    g = sim.globals[0]
-    sim.memory[packet.target_address // g.payload] += 1
-    g.delivered_bytes += packet.size - g.header
+    world = sim.world[0]
+    sim.memory[packet.target_address // world.payload] += 1
+    world.delivered_bytes += packet.size - world.header
 
 
 @compiled
 def _receive_in_any_order(sim: Sim, flow: Record, index: int) -> None:
-    packet, mask = sim.packets[index], flow.entries - 1
-    psn, entry = packet.psn, sim.entries[flow.first_entry + (packet.psn & mask)]
+    packet = sim.packets[index]
+    mask = flow.entries - 1
+    psn = packet.psn
+    entry = sim.entries[flow.first_entry + (packet.psn & mask)]
     if max(flow.high_unacked, psn) - min(flow.low_unacked, psn) >= _BITMAP_BITS:
         flush(sim, packet.flow)
     if psn >= flow.received and not entry.arrived:
@@ -67,7 +71,8 @@ def _receive_in_any_order(sim: Sim, flow: Record, index: int) -> None:
     flow.low_unacked = min(flow.low_unacked, psn) if flow.unacked_bytes else psn
     flow.high_unacked = max(flow.high_unacked, psn) if flow.unacked_bytes else psn
     flow.unacked_bytes += packet.size
-    flow.last_plane, flow.last_path = packet.plane, packet.path
+    flow.last_plane = packet.plane
+    flow.last_path = packet.path
     last = psn == flow.packets - 1 or flow.requested  # any that the last overtook must not wait
     flow.requested = last
     if packet.wants_ack or packet.marked or last or psn == 0 or flow.unacked_bytes >= ACK_BYTES:
@@ -87,20 +92,24 @@ def _receive_in_order(sim: Sim, flow: Record, index: int) -> None:
     if packet.psn == flow.received:
         _place(sim, packet)
         flow.received += 1
-    flow.nak_sent, packet.cumulative, packet.bitmap = early, flow.received, 0
+    flow.nak_sent = early
+    packet.cumulative = flow.received
+    packet.bitmap = 0
     _answer(sim, index, NACK if early else SACK)
 
 
 @compiled
 def _sack(sim: Sim, flow: Record, index: int) -> None:
     """Bit i of the bitmap stands for the packet `psn` + i."""
-    packet, bitmap = sim.packets[index], np.uint64(0)
+    packet = sim.packets[index]
+    bitmap = np.uint64(0)
     packet.cumulative = flow.received
     packet.psn = max(flow.received, flow.high_unacked + 1 - _BITMAP_BITS)
     for psn in range(packet.psn, flow.high_unacked + 1):
-        arrived = sim.entries[flow.first_entry + (psn & flow.entries - 1)].arrived
+        arrived = sim.entries[flow.first_entry + (psn & (flow.entries - 1))].arrived
         bitmap |= np.uint64(arrived) << np.uint64(psn - packet.psn)
-    packet.bitmap, flow.unacked_bytes = bitmap, 0
+    packet.bitmap = bitmap
+    flow.unacked_bytes = 0
     _answer(sim, index, SACK)
 
 
@@ -108,7 +117,8 @@ def _sack(sim: Sim, flow: Record, index: int) -> None:
 def _answer(sim: Sim, index: int, kind: int) -> None:
     packet = sim.packets[index]
     flow = sim.flows[packet.flow]
-    packet.kind, packet.size = kind, CONTROL_BYTES
+    packet.kind = kind
+    packet.size = CONTROL_BYTES
     packet.live_planes = sim.hosts[flow.target].live_planes
     srv6.write_route(sim, packet, flow.target, flow.source)
-    ports.enqueue(sim, packet.plane * sim.globals[0].links_per_plane + 2 * flow.target, index)
+    ports.enqueue(sim, packet.plane * sim.world[0].links_per_plane + 2 * flow.target, index)

@@ -67,7 +67,8 @@ ENTRY = _record(f8="sent_time", i4="path", i2="slot", u1="state arrived")
 SLOT = _record(i4="home path", u1="plane skips")
 PLANE_STATE = _record(i2="turn shuffle backups")  # by flow and plane
 
-GLOBALS = _record(
+# What all flows share: the clock, the settings and the counters.
+WORLD = _record(
     f8="now ticks_per_ns hop_delay switch_delay network_rtt target_delay scale",
     u8="random",
     i8="tick delivered_bytes data_packets trims drops retired restored last_drop_time",
@@ -79,7 +80,9 @@ GLOBALS = _record(
 
 
 class Sim(NamedTuple):
-    globals: Any  # one record
+    """The whole state of a simulation, as arrays of the records above that Numba can pass."""
+
+    world: Any  # one record
     packets: Any
     wheel: Any  # the first and last event of each tick
     ports: Any
@@ -96,9 +99,9 @@ class Sim(NamedTuple):
 @compiled
 def random_share(sim: Sim) -> float:
     """Xorshift64, from 0 to 1."""
-    x = sim.globals[0].random
+    x = sim.world[0].random
     x ^= x << np.uint64(13)
     x ^= x >> np.uint64(7)
     x ^= x << np.uint64(17)
-    sim.globals[0].random = x
+    sim.world[0].random = x
     return float(x >> np.uint64(11)) / 2.0**53
