@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 from byways.cluster.calibration import TUNINGS, Tuning
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
+
+# Published: a vector register, and a tile of HBM, is SUBLANES x LANES words of 32 bits.
+LANES = 128
+SUBLANES = 8
 
 
 @dataclass(frozen=True)
@@ -13,7 +18,7 @@ class Chip:
 
     name: str
     device_kind: str
-    cores: int
+    cores: int  # TensorCores
     devices: int  # JAX devices per chip
     torus_rank: int  # 0: a switch joins all the chips of a slice
     pod_chips: int
@@ -24,8 +29,8 @@ class Chip:
     hbm_bytes_per_second: float
     ici_link_bytes_per_second: float  # usable rate of one link, one way
     pcie_bytes_per_second: float
-    dcn_gbps: float
-    mxu_size: int
+    dcn_gbps: float  # gigabits a second
+    mxu_size: int  # the side of its systolic array
     vmem_bytes: int  # of one device
     usable_hbm_bytes: int  # of one device, as the TPU compiler reports it
     usd_per_hour: float  # on demand

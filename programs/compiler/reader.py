@@ -1,6 +1,5 @@
 """Reads a partitioned module into `cost.ir`."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,11 +12,13 @@ from jaxlib.mlir.dialects import sdy, stablehlo
 from byways.cluster.errors import UnsupportedError
 from byways.programs.compiler import modules
 from byways.programs.cost.ir import Axis, Block, Op, Port, Program, Tensor, groups_along
-from byways.programs.cost.splash import splash_cost
+from byways.programs.cost.pallas import PallasCost, declared_cost, splash_cost
 from byways.programs.dtypes import TOKEN, dtype_name
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
 _OWN_RULES = ("chlo.ragged_dot", "chlo.top_k")  # their decompositions are far slower
+
+# The attributes that are kept as they are. `_Reader._attribute` renames or decodes some others.
 _INTEGERS = ("dimension", "iota_dimension", "feature_group_count", "batch_group_count")
 _INTEGER_LISTS = (
     "broadcast_dimensions",
@@ -30,10 +31,11 @@ _INTEGER_LISTS = (
     "window_dimensions",
 )
 _AXIS_LISTS = ("gathering_axes", "slicing_axes", "reduction_axes", "reduce_scatter_axes", "params")
+
 _AXIS_REF = re.compile(r'"((?:[^"\\]|\\.)*)"(?::\((\d+)\)(\d+))?')
-_COST_ESTIMATE = re.compile(r'"cost_estimate": *(\{[^}]*\})')
 _MARKERS = ("LayoutConstraint", "Sharding", "xla_metadata")  # custom calls that return their input
 _ARGUMENT_NAME = re.compile(r'loc\("([^"]*)"\)')
+_LAYOUT = re.compile(r'"\{([\d,]+)')
 _FILE_LINE = re.compile(r'"([^"]+)":(\d+):\d+')
 
 _Scope = dict[Any, Tensor]  # by MLIR value
@@ -42,13 +44,17 @@ _Scope = dict[Any, Tensor]  # by MLIR value
 def read_program(module: Any) -> Program:
     """Partitions `module` in place, and reads it."""
     problem = modules.partition(module)
-    caveats: tuple[str, ...] = (f"sharding and collectives, because {problem}",) if problem else ()
+    caveats = []
+    if problem:
+        caveats.append(f"sharding and collectives, because {problem}")
     if modules.Meshes(module).count > 1:
-        caveats += ("communication between arrays that are sharded on different meshes",)
-    return _Reader(module).program(caveats)
+        caveats.append("communication between arrays that are sharded on different meshes")
+    return _Reader(module).program(tuple(caveats))
 
 
 class _Reader:
+    """Turns one module's MLIR into plain data, inlining calls and dropping repeated operations."""
+
     def __init__(self, module: Any) -> None:
         self._module = module
         self._symbols = ir.SymbolTable(module.operation)
@@ -72,18 +78,25 @@ class _Reader:
         body = self._block(main.regions[0].blocks[0], [port.tensor for port in arguments], {})
         attributes = self._module.operation.attributes
         name = attributes["sym_name"].value if "sym_name" in attributes else "main"
-        return Program(name, self._devices, arguments, results, body, caveats)
+        return Program(
+            name=name,
+            devices=self._devices,
+            arguments=arguments,
+            results=results,
+            body=body,
+            caveats=caveats,
+        )
 
     def _ports(self, main: Any, name: str, types: Sequence[Any]) -> tuple[Port, ...]:
         ports = []
         for type_, port in zip(types, modules.port_attributes(main, name, len(types)), strict=True):
             tensor = self._tensor(type_, port.get("sdy.sharding"))
             order = tuple(reversed(range(len(tensor.shape))))
-            if layout := re.match(r'"\{([\d,]+)', str(port.get("mhlo.layout_mode"))):
+            if layout := _LAYOUT.match(str(port.get("mhlo.layout_mode"))):
                 order = tuple(map(int, layout[1].split(",")))
             memory = port["mhlo.memory_kind"].value if "mhlo.memory_kind" in port else "device"
             donated = "tf.aliasing_output" in port or "jax.buffer_donor" in port
-            ports.append(Port(tensor, memory, donated, order))
+            ports.append(Port(tensor, memory_kind=memory, donated=donated, minor_to_major=order))
         return tuple(ports)
 
     def _tensor(self, type_: Any, sharding: Any) -> Tensor:
@@ -99,7 +112,8 @@ class _Reader:
 
     def _block(self, block: Any, arguments: Sequence[Tensor], outer: _Scope) -> Block:
         ops: list[Op] = []
-        seen_outside, self._seen = self._seen, {}
+        seen_outside = self._seen
+        self._seen = {}
         results = self._inline(block, arguments, outer, ops)
         self._seen = seen_outside
         return Block(tuple(arguments), tuple(ops), results)
@@ -120,7 +134,9 @@ class _Reader:
     def _op(
         self, op: Any, inputs: tuple[Tensor, ...], scope: _Scope, ops: list[Op]
     ) -> tuple[Tensor, ...]:
-        name, attributes = op.name, op.attributes
+        """Appends what `op` stands for to `ops`, and returns its results."""
+        name = op.name
+        attributes = op.attributes
         if name == "stablehlo.composite" and attributes["name"].value in _OWN_RULES:
             name = attributes["name"].value
         if name in ("func.call", "stablehlo.composite"):
@@ -129,32 +145,39 @@ class _Reader:
         outputs = tuple(map(self._tensor, op.results.types, modules.result_shardings(op)))
         if name in ("sdy.manual_computation", "sdy.named_computation"):
             return self._inline_region(op, inputs, outputs, scope, ops)
-        kind = name.partition(".")[2]
-        if kind == "constant" and outputs[0].global_shape == () and "int" in outputs[0].dtype:
-            outputs = (
-                replace(outputs[0], constant=int(attributes["value"].get_splat_value().value)),
-            )
+        read = self._plain_op(op, name.partition(".")[2], inputs, outputs, scope)
+        if not read.blocks and read.kind != "custom_call":  # XLA computes the same thing only once
+            key = (name, inputs, _settings(op))
+            if key in self._seen:
+                return self._seen[key]
+            self._seen[key] = read.outputs
+        ops.append(read)
+        return read.outputs
+
+    def _plain_op(
+        self,
+        op: Any,
+        kind: str,
+        inputs: tuple[Tensor, ...],
+        outputs: tuple[Tensor, ...],
+        scope: _Scope,
+    ) -> Op:
+        """An operation that is not inlined."""
+        attributes = self._attributes(op, kind)
         blocks: tuple[Block, ...] = ()
-        if kind in ("while", "case", "if"):
+        if kind == "constant" and outputs[0].global_shape == () and "int" in outputs[0].dtype:
+            value = int(op.attributes["value"].get_splat_value().value)
+            outputs = (replace(outputs[0], constant=value),)
+        elif kind in ("while", "case", "if"):
             carried = [replace(tensor) for tensor in outputs] if kind == "while" else []
             blocks = tuple(self._block(region.blocks[0], carried, scope) for region in op.regions)
-        found = self._attributes(op, kind)
-        if kind == "custom_call":
-            kind = _custom_call_kind(found)
-            if "kernel_name" in attributes and "cost_estimate" not in found:
-                cost = splash_cost(attributes["kernel_name"].value, inputs, outputs)
-                found |= {"cost_estimate": cost} if cost else {}
+        elif kind == "custom_call":
+            kind = _custom_call_kind(attributes)
+            if (cost := _pallas_cost(op, inputs, outputs)) is not None:
+                attributes["pallas_cost"] = cost
         elif kind == "dot_general":
-            kind = _dot_kind(found, inputs)
-        if not blocks and kind != "custom_call":  # XLA computes the same thing only once
-            combiner = "".join(inner.name for r in op.regions for inner in r.blocks[0].operations)
-            settings = (*(attributes[key] for key in attributes), *op.results.types)
-            if (
-                earlier := self._seen.setdefault((name, inputs, combiner, settings), outputs)
-            ) is not outputs:
-                return earlier
-        ops.append(Op(kind, inputs, outputs, found, blocks, self._source(op)))
-        return outputs
+            kind = _dot_kind(attributes, inputs)
+        return Op(kind, inputs, outputs, attributes, blocks, source=self._source(op))
 
     def _inline_region(
         self,
@@ -180,46 +203,43 @@ class _Reader:
         return outputs
 
     def _attributes(self, op: Any, kind: str) -> dict[str, Any]:
-        if not len(attributes := op.attributes):
-            return {}
-        found: dict[str, Any] = {}
-        for name in attributes:
-            if name in _INTEGERS:
-                found[name] = attributes[name].value
-            elif name in _INTEGER_LISTS:
-                found[name] = tuple(attributes[name])
-            elif name in _AXIS_LISTS:
-                mesh = sdy.TensorShardingAttr(attributes["out_sharding"]).mesh_or_ref
-                found["axes"] = self._named_axes(str(attributes[name]), mesh)
-            elif name == "replica_groups":
-                found["groups"] = self._replica_groups(attributes[name])
-            elif name == "source_target_pairs":
-                found["pairs"] = np.array(attributes[name]).reshape(-1, 2)
-            elif name == "call_target_name":
-                found["target"] = attributes[name].value
-            elif name == "comparison_direction":
-                found["direction"] = stablehlo.ComparisonDirectionAttr(attributes[name]).value
-            elif name == "dot_dimension_numbers":
-                numbers = stablehlo.DotDimensionNumbers(attributes[name])
-                found["contracting"] = tuple(numbers.lhs_contracting_dimensions)
-                found["batching"] = tuple(numbers.lhs_batching_dimensions)
-            elif name == "backend_config" and isinstance(attributes[name], ir.StringAttr):
-                if match := _COST_ESTIMATE.search(attributes[name].value_bytes.decode("latin-1")):
-                    found["cost_estimate"] = json.loads(match[1])
-            elif name == "mhlo.frontend_attributes" and "_xla_buffer_placement" in attributes[name]:
-                found["placement"] = attributes[name]["_xla_buffer_placement"].value
-            elif name == "precision_config" and kind != "ragged_dot":
-                found["precision"] = stablehlo.PrecisionAttr(attributes[name][0]).value
-            elif name == "dimension_numbers" and kind == "convolution":
-                numbers = stablehlo.ConvDimensionNumbers(attributes[name])
-                found["kernel_output_dimension"] = numbers.kernel_output_feature_dimension
-                sizes = (op.operands[1].type.shape[d] for d in numbers.kernel_spatial_dimensions)
-                window = dict(zip(numbers.input_spatial_dimensions, sizes, strict=True))
-                found["window_dimensions"] = [window.get(d, 1) for d in range(len(window) + 2)]
-        return found
+        kept: dict[str, Any] = {}
+        for name in op.attributes:
+            kept |= self._attribute(op, kind, name)
+        return kept
+
+    def _attribute(self, op: Any, kind: str, name: str) -> dict[str, Any]:
+        """What pricing needs of one attribute, as entries for `Op.attributes`."""
+        value = op.attributes[name]
+        if name in _INTEGERS:
+            return {name: value.value}
+        if name in _INTEGER_LISTS:
+            return {name: tuple(value)}
+        if name in _AXIS_LISTS:
+            mesh = sdy.TensorShardingAttr(op.attributes["out_sharding"]).mesh_or_ref
+            return {"axes": self._named_axes(str(value), mesh)}
+        match name:
+            case "replica_groups":
+                return {"groups": self._replica_groups(value)}
+            case "source_target_pairs":
+                return {"pairs": np.array(value).reshape(-1, 2)}
+            case "call_target_name":
+                return {"target": value.value}
+            case "comparison_direction":
+                return {"direction": stablehlo.ComparisonDirectionAttr(value).value}
+            case "mhlo.frontend_attributes" if "_xla_buffer_placement" in value:
+                return {"placement": value["_xla_buffer_placement"].value}
+            case "precision_config" if kind != "ragged_dot":
+                return {"precision": stablehlo.PrecisionAttr(value[0]).value}
+            case "dot_dimension_numbers":
+                return _dot_dimensions(value)
+            case "dimension_numbers" if kind == "convolution":
+                return _convolution_dimensions(value, kernel_shape=op.operands[1].type.shape)
+        return {}
 
     def _named_axes(self, text: str, mesh: Any) -> tuple[Axis, ...]:
         """Shardy's lists of axes have no Python classes, so they are read from their text."""
+        # By each name as MLIR prints it: escaped, and here without its quotes.
         axes = {
             str(ir.StringAttr.get(name))[1:-1]: a for name, a in self._meshes.axes(mesh).items()
         }
@@ -244,24 +264,64 @@ class _Reader:
         return self._sources[location]
 
 
-def _dot_kind(found: dict[str, Any], inputs: tuple[Tensor, ...]) -> str:
+def _settings(op: Any) -> tuple[Any, ...]:
+    """All that an operation's results depend on, besides its name and its inputs."""
+    combiner = tuple(inner.name for region in op.regions for inner in region.blocks[0].operations)
+    attributes = op.attributes
+    return (combiner, *(attributes[name] for name in attributes), *op.results.types)
+
+
+def _dot_dimensions(attribute: Any) -> dict[str, Any]:
+    numbers = stablehlo.DotDimensionNumbers(attribute)
+    return {
+        "contracting": tuple(numbers.lhs_contracting_dimensions),
+        "batching": tuple(numbers.lhs_batching_dimensions),
+    }
+
+
+def _convolution_dimensions(attribute: Any, kernel_shape: Sequence[int]) -> dict[str, Any]:
+    numbers = stablehlo.ConvDimensionNumbers(attribute)
+    sizes = (kernel_shape[dim] for dim in numbers.kernel_spatial_dimensions)
+    window = dict(zip(numbers.input_spatial_dimensions, sizes, strict=True))
+    return {
+        "kernel_output_dimension": numbers.kernel_output_feature_dimension,
+        "window_dimensions": [window.get(dim, 1) for dim in range(len(kernel_shape))],
+    }
+
+
+def _pallas_cost(op: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> PallasCost | None:
+    attributes = op.attributes
+    if "backend_config" in attributes and isinstance(attributes["backend_config"], ir.StringAttr):
+        declared = declared_cost(attributes["backend_config"].value_bytes.decode("latin-1"))
+        if declared is not None:
+            return declared
+    if "kernel_name" in attributes:
+        return splash_cost(attributes["kernel_name"].value, inputs, outputs)
+    return None
+
+
+def _dot_kind(attributes: dict[str, Any], inputs: tuple[Tensor, ...]) -> str:
     """An einsum that is only a product, or a sum of products, does not use the MXU."""
-    ranks = {len(side.shape) for side in inputs}
-    if not found["contracting"]:
+    if not attributes["contracting"]:
         return "multiply"
-    return (
-        "reduce" if ranks == {len(found["contracting"]) + len(found["batching"])} else "dot_general"
-    )
+    shared_rank = len(attributes["contracting"]) + len(attributes["batching"])
+    if all(len(operand.shape) == shared_rank for operand in inputs):
+        return "reduce"
+    return "dot_general"
 
 
-def _custom_call_kind(found: dict[str, Any]) -> str:
-    if found["target"] == "annotate_device_placement":
-        return "to_host" if "host" in found["placement"] else "to_device"
-    if found["target"] in _MARKERS:
-        return "view"
-    if found["target"] == "ragged_all_to_all" and "groups" in found:
-        return "ragged_all_to_all"
-    return "constant" if found["target"] == "AllocateBuffer" else "custom_call"
+def _custom_call_kind(attributes: dict[str, Any]) -> str:
+    """Some custom calls stand for operations that have a kind of their own here."""
+    match attributes["target"]:
+        case "annotate_device_placement":
+            return "to_host" if "host" in attributes["placement"] else "to_device"
+        case "ragged_all_to_all" if "groups" in attributes:
+            return "ragged_all_to_all"
+        case "AllocateBuffer":
+            return "constant"
+        case target if target in _MARKERS:
+            return "view"
+    return "custom_call"
 
 
 def _minor_axes(axes: tuple[Axis, ...], parts: int) -> tuple[Axis, ...]:

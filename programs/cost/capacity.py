@@ -2,20 +2,21 @@
 
 from typing import Literal
 
+from byways.cluster.calibration import HBM_UNCERTAINTY
 from byways.cluster.units import size_text
 from byways.programs.cost.memory import Buffer
 
 Verdict = Literal["fits", "too close to call", "overflows"]
 
-_UNCERTAINTY = 0.15  # of a peak; `benchmarks/hbm.py` measures it
-
 
 def verdict(peak_bytes: int, temporary_bytes: int, capacity_bytes: int) -> Verdict:
     """Only the temporaries are uncertain, since the compiler decides their lifetimes."""
-    margin_bytes = min(_UNCERTAINTY * peak_bytes, temporary_bytes)
+    margin_bytes = min(HBM_UNCERTAINTY * peak_bytes, temporary_bytes)
     if peak_bytes - margin_bytes > capacity_bytes:
         return "overflows"
-    return "fits" if peak_bytes + margin_bytes <= capacity_bytes else "too close to call"
+    if peak_bytes + margin_bytes <= capacity_bytes:
+        return "fits"
+    return "too close to call"
 
 
 def buffer_text(buffer: Buffer) -> str:

@@ -1,7 +1,7 @@
 """Prices collectives from where their devices sit on the torus and across slices."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +13,13 @@ from byways.programs.cost.ir import Op, groups_along
 from byways.programs.tiling import plan_pieces
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Communication:
-    """Time on ICI, and what each device sends over DCN in how many rounds."""
+    """A collective's cost: time on ICI, and what each device sends over DCN in how many rounds."""
 
     ici_seconds: float = 0
     dcn_bytes: float = 0
-    dcn_rounds: float = 0
+    dcn_rounds: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class _Line:
 
     @property
     def hops(self) -> float:
+        """Between its farthest chips."""
         return (self.chips // 2 if self.ring else self.chips - 1) * self.spacing
 
 
@@ -50,87 +51,161 @@ class Footprint:
     chips_per_slice: int
     lines: tuple[_Line, ...]
 
+    @property
+    def devices_per_chip(self) -> float:
+        return self.devices_per_slice / self.chips_per_slice
+
 
 def footprint(fleet: Fleet, groups: Ints) -> Footprint:
     """`groups` has one row of device ids for each group."""
-    slices = (np.diff(np.sort(fleet.slice_of(groups)), axis=1) > 0).sum(axis=1) + 1
+    slices = 1 + np.count_nonzero(np.diff(np.sort(fleet.slice_of(groups)), axis=1), axis=1)
     extent = np.ptp(fleet.coords_of(groups), axis=1).sum(axis=1)
     widest = np.lexsort((extent, slices))[-1]
     group = groups[widest]
-    near = group[fleet.slice_of(group) == np.bincount(fleet.slice_of(group)).argmax()]
-    lines = []
-    shape = fleet.shape
-    for axis, coords in enumerate(fleet.coords_of(near).T):
-        if (count := len(np.unique(coords))) > 1 and not shape.chip.torus_rank:
-            lines.append(_Line(axis, 2, 1, False))  # through a switch, every chip is a neighbour
-        elif count > 1:
-            spacing = float(np.ptp(coords)) / (count - 1)
-            ring = shape.wraps[axis] and count * spacing >= shape.sides[axis]
-            lines.append(_Line(axis, count, spacing, ring))
-    chips = len(np.unique(fleet.chip_of(near)))
-    return Footprint(int(slices[widest]), len(near), chips, tuple(lines))
-
-
-def price_collective(kind: str, size_bytes: float, where: Footprint, links: Links) -> Communication:
-    """`size_bytes` is the larger of one device's input and output.
-
-    Across slices it is done in levels: each device sends over DCN only its own part of the data.
-    """
-    chip, tuning = links.fleet.chip, links.fleet.chip.tuning
-    devices_per_chip = where.devices_per_slice / where.chips_per_slice
-    # A group that has only one of a chip's two devices shares its links with another group.
-    link_bytes_per_second = links.ici_bytes_per_second * devices_per_chip / chip.devices
-    link_bytes_per_second *= tuning.ici_efficiency
-    die_seconds = size_bytes * (1 - 1 / devices_per_chip) / chip.die_link_bytes_per_second
-    start_seconds = tuning.collective_start_seconds * (where.devices_per_slice > 1)
-    latency_seconds = sum(line.hops for line in where.lines) * links.ici_hop_seconds
-    away = 1 - 1 / where.slices
-    if kind == "halo":  # from the neighbour on one side
-        spacing = max((line.spacing for line in where.lines), default=0)
-        wire_seconds = (size_bytes / link_bytes_per_second + links.ici_hop_seconds) * spacing
-        dcn_bytes = size_bytes / where.devices_per_slice * (where.slices > 1)
-        return Communication(start_seconds + wire_seconds, dcn_bytes, where.slices > 1)
-    if kind.endswith("all_to_all"):
-        # The middle of each line carries a quarter of all that the line's chips hold.
-        shares = [line.chips / 4 / line.links for line in where.lines] if chip.torus_rank else [1]
-        wire_seconds = (
-            size_bytes * devices_per_chip * max(shares, default=0) / link_bytes_per_second
-        )
-        if links.config.twisted_ici and where.chips_per_slice == links.fleet.shape.chips:
-            busiest = all_to_all_load(links.torus()) / where.chips_per_slice
-            wire_seconds = size_bytes * devices_per_chip * busiest / link_bytes_per_second
-        ici_seconds = start_seconds + max(wire_seconds, die_seconds) + latency_seconds
-        return Communication(ici_seconds, size_bytes * away, min(where.slices - 1, 1))
-    passes = 2 if kind == "all_reduce" else 1
-    slowdown = {
-        "all_reduce": 1 + 1 / tuning.reduce_efficiency,
-        "reduce_scatter": 1 / tuning.reduce_efficiency,
-    }
-    received_bytes = size_bytes * (1 - 1 / where.chips_per_slice) * slowdown.get(kind, 1)
-    bytes_per_second = sum(line.links for line in where.lines) * link_bytes_per_second
-    wire_seconds = received_bytes / bytes_per_second if where.lines else 0
-    return Communication(
-        start_seconds + max(wire_seconds, passes * die_seconds) + passes * latency_seconds,
-        passes * size_bytes / where.devices_per_slice * away,
-        passes * math.ceil(math.log2(where.slices)),
+    fullest_slice = np.bincount(fleet.slice_of(group)).argmax()
+    local = group[fleet.slice_of(group) == fullest_slice]
+    return Footprint(
+        slices=int(slices[widest]),
+        devices_per_slice=len(local),
+        chips_per_slice=len(np.unique(fleet.chip_of(local))),
+        lines=tuple(_lines(fleet, local)),
     )
 
 
-def price_permute(traffic: Traffic, links: Links) -> Communication:
+def _lines(fleet: Fleet, devices: Ints) -> Iterator[_Line]:
+    shape = fleet.shape
+    for axis, coords in enumerate(fleet.coords_of(devices).T):
+        chips = len(np.unique(coords))
+        if chips == 1:
+            continue
+        if shape.chip.torus_rank == 0:  # through a switch, every chip is a neighbour
+            yield _Line(axis=axis, chips=2, spacing=1, ring=False)
+        else:
+            spacing = float(np.ptp(coords)) / (chips - 1)
+            ring = shape.wraps[axis] and chips * spacing >= shape.sides[axis]
+            yield _Line(axis=axis, chips=chips, spacing=spacing, ring=ring)
+
+
+@dataclass(frozen=True)
+class _Collective:
+    """One collective among one group, with a formula for each pattern of traffic.
+
+    Across slices it is done in levels: each device sends over DCN only its own part of the data.
+    """
+
+    kind: str
+    size_bytes: float  # the larger of one device's input and output
+    group: Footprint
+    links: Links
+
+    def price(self) -> Communication:
+        if self.kind == "halo":
+            return self._halo()
+        if self.kind in ("all_to_all", "ragged_all_to_all"):
+            return self._all_to_all()
+        return self._ring()
+
+    def _halo(self) -> Communication:
+        """Each device receives from its neighbour on one side."""
+        spacing = max((line.spacing for line in self.group.lines), default=0)
+        hop_seconds = self.size_bytes / self._link_bytes_per_second + self.links.ici_hop_seconds
+        ici_seconds = self._start_seconds + hop_seconds * spacing
+        if self.group.slices == 1:
+            return Communication(ici_seconds=ici_seconds)
+        dcn_bytes = self.size_bytes / self.group.devices_per_slice
+        return Communication(ici_seconds=ici_seconds, dcn_bytes=dcn_bytes, dcn_rounds=1)
+
+    def _all_to_all(self) -> Communication:
+        chip_bytes = self.size_bytes * self.group.devices_per_chip
+        wire_seconds = chip_bytes * self._busiest_link_load() / self._link_bytes_per_second
+        transfer_seconds = max(wire_seconds, self._die_seconds)
+        return Communication(
+            ici_seconds=self._start_seconds + transfer_seconds + self._latency_seconds,
+            dcn_bytes=self.size_bytes * self._share_on_other_slices,
+            dcn_rounds=1 if self.group.slices > 1 else 0,
+        )
+
+    def _busiest_link_load(self) -> float:
+        """What it carries in an all-to-all, in units of what one chip holds."""
+        fleet = self.links.fleet
+        if self.links.config.twisted_ici and self.group.chips_per_slice == fleet.shape.chips:
+            return all_to_all_load(self.links.torus()) / self.group.chips_per_slice
+        if fleet.chip.torus_rank == 0:
+            return 1
+        # The middle of each line carries a quarter of all that the line's chips hold.
+        return max((line.chips / 4 / line.links for line in self.group.lines), default=0)
+
+    def _ring(self) -> Communication:
+        """A gather or a reduce-scatter is one pass round the rings, and an all-reduce is both."""
+        group = self.group
+        passes = 2 if self.kind == "all_reduce" else 1
+        wire_seconds = 0.0
+        if group.lines:
+            received_bytes = self.size_bytes * (1 - 1 / group.chips_per_slice)
+            bytes_per_second = sum(line.links for line in group.lines) * self._link_bytes_per_second
+            wire_seconds = received_bytes * self._time_over_a_gather() / bytes_per_second
+        transfer_seconds = max(wire_seconds, passes * self._die_seconds)
+        dcn_bytes = passes * self.size_bytes / group.devices_per_slice * self._share_on_other_slices
+        return Communication(
+            ici_seconds=self._start_seconds + transfer_seconds + passes * self._latency_seconds,
+            dcn_bytes=dcn_bytes,
+            dcn_rounds=passes * math.ceil(math.log2(group.slices)),
+        )
+
+    def _time_over_a_gather(self) -> float:
+        """A pass that adds is slower than one that only copies."""
+        reduce_scatter = 1 / self.links.fleet.chip.tuning.reduce_efficiency
+        return {"reduce_scatter": reduce_scatter, "all_reduce": 1 + reduce_scatter}.get(
+            self.kind, 1
+        )
+
+    @property
+    def _link_bytes_per_second(self) -> float:
+        """A group that has only one of a chip's two devices shares its links with another."""
+        chip = self.links.fleet.chip
+        rate = self.links.ici_bytes_per_second * self.group.devices_per_chip / chip.devices
+        return rate * chip.tuning.ici_efficiency
+
+    @property
+    def _die_seconds(self) -> float:
+        """For one pass between the devices of one chip."""
+        crossing_bytes = self.size_bytes * (1 - 1 / self.group.devices_per_chip)
+        return crossing_bytes / self.links.fleet.chip.die_link_bytes_per_second
+
+    @property
+    def _start_seconds(self) -> float:
+        if self.group.devices_per_slice == 1:
+            return 0
+        return self.links.fleet.chip.tuning.collective_start_seconds
+
+    @property
+    def _latency_seconds(self) -> float:
+        return sum(line.hops for line in self.group.lines) * self.links.ici_hop_seconds
+
+    @property
+    def _share_on_other_slices(self) -> float:
+        return 1 - 1 / self.group.slices
+
+
+def _price_permute(traffic: Traffic, links: Links) -> Communication:
     """Prices point-to-point sends by the load on the busiest link."""
-    fleet, tuning = links.fleet, links.fleet.chip.tuning
+    fleet = links.fleet
+    tuning = fleet.chip.tuning
     far = fleet.slice_of(traffic.sources) != fleet.slice_of(traffic.destinations)
     near = ~far & (traffic.sources != traffic.destinations)
     load = links.load(
         Traffic(traffic.sources[near], traffic.destinations[near], traffic.size_bytes[near])
     )
     host_bytes = np.bincount(fleet.host_of(traffic.sources[far]), traffic.size_bytes[far])
+    ici_seconds = float(load.busy_seconds.max(initial=0)) / tuning.ici_efficiency
+    ici_seconds += load.latency_seconds
+    if near.any():
+        ici_seconds += tuning.collective_start_seconds
+    devices_per_host = fleet.shape.devices // fleet.shape.hosts
     return Communication(
-        float(load.busy_seconds.max(initial=0)) / tuning.ici_efficiency
-        + load.latency_seconds
-        + tuning.collective_start_seconds * bool(near.any()),
-        float(host_bytes.max(initial=0)) / (fleet.shape.devices // fleet.shape.hosts),
-        int(far.any()),
+        ici_seconds=ici_seconds,
+        dcn_bytes=float(host_bytes.max(initial=0)) / devices_per_host,
+        dcn_rounds=1 if far.any() else 0,
     )
 
 
@@ -138,27 +213,29 @@ class Collectives:
     """Prices the collectives of programs on these devices, remembering where each group lies."""
 
     def __init__(self, devices: Devices, fleet: Fleet) -> None:
-        self.devices, self._ids, self._fleet = devices, np.array(devices), fleet
+        self.devices = devices
+        self._ids = np.array(devices)
+        self._fleet = fleet
         self._footprints: dict[Hashable, Footprint] = {}
 
     def price(self, op: Op, links: Links) -> tuple[Communication, Hashable]:
-        """Also returns the axes of the torus that it uses. Those on the same axes take turns."""
+        """The cost of `op`, and its route on the torus. Collectives on one route take turns."""
         if op.kind == "collective_permute":
-            return price_permute(self._permute_traffic(op), links), "permute"
-        found = op.attributes
-        key = (
-            found["axes"]
-            if "axes" in found
-            else found["groups"].tobytes() + bytes(len(found["groups"]))
-        )
+            return _price_permute(self._permute_traffic(op), links), "permute"
+        group = self._footprint(op)
+        route = ("ici", tuple(line.axis for line in group.lines))
+        return _Collective(op.kind, _size_bytes(op), group, links).price(), route
+
+    def _footprint(self, op: Op) -> Footprint:
+        """Shardy's collectives name mesh axes, and those in `shard_map` list their groups."""
+        axes = op.attributes.get("axes")
+        groups = op.attributes.get("groups")
+        key = axes if groups is None else (groups.shape, groups.tobytes())
         if key not in self._footprints:
-            groups = found["groups"] if "groups" in found else groups_along(key, len(self.devices))
+            if groups is None:
+                groups = groups_along(op.attributes["axes"], len(self.devices))
             self._footprints[key] = footprint(self._fleet, self._ids[groups])
-        sides = (op.inputs[:1],) if op.kind == "ragged_all_to_all" else (op.inputs, op.outputs)
-        size_bytes = found.get("size_bytes") or max(sum(t.size_bytes for t in s) for s in sides)
-        where = self._footprints[key]
-        route = tuple(line.axis for line in where.lines)
-        return price_collective(op.kind, size_bytes, where, links), ("ici", route)
+        return self._footprints[key]
 
     def _permute_traffic(self, op: Op) -> Traffic:
         if "pairs" in op.attributes:
@@ -169,3 +246,12 @@ class Collectives:
             sources, targets = pieces.sources, pieces.targets
         size_bytes = np.full(len(sources), float(op.inputs[0].size_bytes))
         return Traffic(self._ids[sources], self._ids[targets], size_bytes)
+
+
+def _size_bytes(op: Op) -> float:
+    """The larger of one device's input and output."""
+    if op.kind == "halo":
+        return float(op.attributes["size_bytes"])
+    if op.kind == "ragged_all_to_all":  # its other operands are room for the result, and offsets
+        return op.inputs[0].size_bytes
+    return max(sum(tensor.size_bytes for tensor in side) for side in (op.inputs, op.outputs))

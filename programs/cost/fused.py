@@ -1,23 +1,26 @@
-"""A program as kernels, with where each value lies."""
+"""A program as kernels, with where each value lies: in HBM, in VMEM or in host memory."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from byways.cluster.calibration import VMEM_SHARE
 from byways.cluster.chips import Chip
 from byways.programs.cost.fusion import Kernel, Plan, fuse
-from byways.programs.cost.ir import Program, Tensor
-from byways.programs.cost.kinds import FUSIBLE, MATMULS
+from byways.programs.cost.ir import Op, Program, Tensor
+from byways.programs.cost.kinds import FUSIBLE, INDEXING, MATMULS
 from byways.programs.cost.memory import Memory, program_memory
-from byways.programs.cost.offload import tensors_on_host
 from byways.programs.cost.simplify import simplify
 from byways.programs.cost.work import Work, work_of
-
-VMEM_SHARE = 0.25  # assumed: the most of VMEM that one value may keep between kernels
 
 
 @dataclass(frozen=True)
 class Fused:
-    """What a program's price depends on besides a chip's rates. Making it is the slow part."""
+    """All that a program's price depends on besides a chip's rates.
+
+    Making it is the slow part of pricing, so a fit makes it once and prices it many times.
+    """
 
     program: Program
     chip: Chip
@@ -28,12 +31,31 @@ class Fused:
         return fuse(simplify(self.program.body))
 
     @cached_property
-    def on_host(self) -> frozenset[Tensor]:
-        return tensors_on_host(self.program, self.plan.block)
-
-    @cached_property
     def memory(self) -> Memory:
         return program_memory(self.program, self.plan, self.in_hbm)
+
+    @cached_property
+    def on_host(self) -> frozenset[Tensor]:
+        """A value stays in host memory as it is sliced, stacked or carried round a loop."""
+        ops = list(self.plan.block.walk())
+        found = {port.tensor for port in self.program.arguments if not port.on_device}
+        found |= {op.outputs[0] for op in ops if op.kind == "to_host"}
+        while True:
+            count = len(found)
+            for op in ops:
+                if op.kind in INDEXING and op.inputs and op.inputs[0] in found:
+                    found.update(op.outputs)
+                for tensors in _in_one_memory(op):
+                    if not found.isdisjoint(tensors):
+                        found.update(tensors)
+            if len(found) == count:
+                return frozenset(found)
+
+    def in_hbm(self, tensor: Tensor) -> bool:
+        """Small values stay in VMEM, unless they are the program's arguments or results."""
+        if tensor in self.on_host:
+            return False
+        return tensor in self._ports or tensor.size_bytes > self.chip.vmem_bytes * VMEM_SHARE
 
     @cached_property
     def _ports(self) -> frozenset[Tensor]:
@@ -44,39 +66,65 @@ class Fused:
                 ports |= {inner for outer, inner in pairs if outer in ports}
         return frozenset(ports)
 
-    def in_hbm(self, tensor: Tensor) -> bool:
-        small = tensor.size_bytes <= self.chip.vmem_bytes * VMEM_SHARE
-        return tensor not in self.on_host and (tensor in self._ports or not small)
+    @cached_property
+    def merged_updates(self) -> dict[Kernel, Kernel]:
+        """Kernels that only write a value into a stack, each with the producer that it joins.
+
+        XLA's multi-output fusion makes the update a second result of that producer.
+        """
+        merged = {}
+        for plan in self.plan.walk():
+            producers: dict[Tensor, int] = {}  # of values in HBM, as positions in the plan
+            for index, kernel in enumerate(plan.kernels):
+                root = kernel.root
+                if not root.outputs or not self.in_hbm(root.outputs[0]):
+                    continue
+                earlier = [producers[tensor] for tensor in kernel.inputs if tensor in producers]
+                if earlier and _only_updates(kernel):
+                    merged[kernel] = plan.kernels[max(earlier)]
+                elif root.kind in FUSIBLE | MATMULS and not kernel.is_view:
+                    producers[root.outputs[0]] = index
+        return merged
 
     @cached_property
-    def riders(self) -> dict[Kernel, Kernel]:
-        """Kernels that only stack a value, each with the one that writes it as a second result."""
-        found, plans = {}, [self.plan]
-        for plan in plans:
-            makers: dict[Tensor, tuple[int, Kernel]] = {}
-            for index, kernel in enumerate(plan.kernels):
-                plans += kernel.plans
-                root, made = kernel.root, [makers[t] for t in kernel.inputs if t in makers]
-                stacks = root.kind == "dynamic_update_slice" and self.in_hbm(root.outputs[0])
-                if stacks and made and all(op.kind in FUSIBLE for op in kernel.ops[:-1]):
-                    found[kernel] = max(made, key=lambda maker: maker[0])[1]
-                elif (
-                    root.kind in FUSIBLE | MATMULS
-                    and not kernel.is_view
-                    and self.in_hbm(root.outputs[0])
-                ):
-                    makers[root.outputs[0]] = index, kernel
-        return found
+    def _updates_by_producer(self) -> dict[Kernel, list[Kernel]]:
+        updates = defaultdict(list)
+        for update, producer in self.merged_updates.items():
+            updates[producer].append(update)
+        return dict(updates)
 
     def work(self, kernel: Kernel) -> Work:
-        if kernel not in self._work:
-            work, result = work_of(kernel, self.chip, self.in_hbm), kernel.root.outputs[:1]
-            for rider in (rider for rider, host in self.riders.items() if host is kernel):
-                extra = work_of(rider, self.chip, lambda t: self.in_hbm(t) and t not in result)
-                vector_ops, hbm_bytes = (
-                    work.vector_ops + extra.vector_ops,
-                    work.hbm_bytes + extra.hbm_bytes,
-                )
-                work = replace(work, vector_ops=vector_ops, hbm_bytes=hbm_bytes)
-            self._work[kernel] = work
-        return self._work[kernel]
+        """The kernel's own work, and that of the updates merged into it."""
+        if kernel in self._work:
+            return self._work[kernel]
+
+        def is_read_from_hbm(tensor: Tensor) -> bool:
+            return self.in_hbm(tensor) and tensor is not kernel.root.outputs[0]
+
+        work = work_of(kernel, self.chip, self.in_hbm)
+        for update in self._updates_by_producer.get(kernel, ()):
+            extra = work_of(update, self.chip, is_read_from_hbm)
+            work = replace(
+                work,
+                vector_ops=work.vector_ops + extra.vector_ops,
+                hbm_bytes=work.hbm_bytes + extra.hbm_bytes,
+            )
+        self._work[kernel] = work
+        return work
+
+
+def _only_updates(kernel: Kernel) -> bool:
+    is_update = kernel.root.kind == "dynamic_update_slice"
+    return is_update and all(op.kind in FUSIBLE for op in kernel.ops[:-1])
+
+
+def _in_one_memory(op: Op) -> Iterator[tuple[Tensor, ...]]:
+    """The groups of `op`'s values that must all lie on the host, or all on the device."""
+    if op.kind == "while":
+        condition, body = op.blocks
+        carried = (op.inputs, op.outputs, condition.arguments, body.arguments, body.results)
+        yield from zip(*carried, strict=True)
+    elif op.kind == "dynamic_update_slice":
+        yield (*op.inputs[:2], *op.outputs)
+    elif op.kind == "optimization_barrier":
+        yield from zip(op.inputs, op.outputs, strict=True)

@@ -1,10 +1,11 @@
 """Groups operations into kernels, as XLA's fusion does. Only a kernel's results are stored."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from byways.cluster.calibration import RECOMPUTE_MARGIN, SCALAR_BYTES
 from byways.programs.cost.ir import Block, Op, Tensor
 from byways.programs.cost.kinds import (
     ELEMENTWISE,
@@ -17,12 +18,13 @@ from byways.programs.cost.kinds import (
 )
 
 _TAKES_PRODUCERS = FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"gather"}
-_RECOMPUTE_MARGIN = 1.1  # a value is recomputed if its sources are at most this much larger
+_EPILOGUE_KINDS = ELEMENTWISE | VIEWS | {"transpose"}
+_VIEWS_IF_SAME_SIZE = ("convert", "broadcast_in_dim", "all_slice", "slice")
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`ops` are in program order, and the last one makes the results."""
+    """Operations that run as one, in program order. The last one makes the results."""
 
     ops: tuple[Op, ...]
     plans: tuple["Plan", ...]  # one for each block of a loop or conditional
@@ -30,6 +32,11 @@ class Kernel:
     @property
     def root(self) -> Op:
         return self.ops[-1]
+
+    @cached_property
+    def matmul(self) -> Op | None:
+        """A kernel has one at most."""
+        return next((op for op in self.ops if op.kind in MATMULS), None)
 
     @cached_property
     def shares(self) -> Mapping[Tensor, float]:
@@ -42,7 +49,7 @@ class Kernel:
                 if index == 0 and op.kind in SLICES | {"gather"}:
                     part *= op.outputs[0].elements / max(tensor.elements, 1)
                 elif index == 0 and op.kind in UPDATES:
-                    part = 0
+                    part = 0  # it is updated in place
                 shares[tensor] = min(1.0, shares[tensor] + part)
         return shares
 
@@ -59,82 +66,113 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A block as the kernels that run it, in order."""
+
     block: Block
     kernels: tuple[Kernel, ...]
 
+    def walk(self) -> Iterator["Plan"]:
+        """This plan, and those of the loops and conditionals within it."""
+        yield self
+        for kernel in self.kernels:
+            for plan in kernel.plans:
+                yield from plan.walk()
+
 
 def fuse(block: Block) -> Plan:
-    cheap, epilogues = _classify(block)
-    stored = set(block.results)
-    readers: dict[Tensor, set[Op]] = defaultdict(set)  # the roots of the kernels that read it
-    members: dict[Op, list[Op]] = {}  # by root, in reverse order
-    has_matmul: set[Op] = set()
+    fuser = _Fuser(block)
     for op in reversed(block.ops):
-        roots = {root for tensor in op.outputs for root in readers[tensor]}
-        is_stored = not stored.isdisjoint(op.outputs)
-        if not (roots or is_stored or op.kind == "custom_call"):
-            continue
-        heavy = op.kind in MATMULS or op in epilogues  # a kernel holds one matmul at most
-        if heavy:
-            joins = len(roots) == 1 and has_matmul.isdisjoint(roots)
-        else:
-            joins = op.kind in FUSIBLE and (len(roots) == 1 or op in cheap)
-        if is_stored and op in cheap:  # stored for those that need it, and recomputed for the rest
-            for root in roots:
-                members[root].append(op)
-            roots, members[op] = roots | {op}, [op]
-        elif is_stored or not joins:
-            roots, members[op] = {op}, [op]
-        else:
-            for root in roots:
-                members[root].append(op)
-        if op.kind in MATMULS:
-            has_matmul |= roots
-        for index, tensor in enumerate(op.reads):
-            if op.kind not in _TAKES_PRODUCERS or (index == 0 and op.kind in UPDATES):
-                stored.add(tensor)
-            else:
-                readers[tensor] |= roots
+        fuser.place(op)
     kernels = (
-        Kernel(tuple(reversed(ops)), tuple(map(fuse, root.blocks)))
-        for root, ops in reversed(members.items())
+        Kernel(ops=tuple(reversed(ops)), plans=tuple(map(fuse, root.blocks)))
+        for root, ops in reversed(fuser.members.items())
     )
     return Plan(block, tuple(kernels))
 
 
-def _classify(block: Block) -> tuple[set[Op], set[Op]]:
-    """Operations that are cheaper to repeat than to store, and those that finish off a matmul."""
-    uses = Counter(tensor for op in block.ops for tensor in set(op.reads)) + Counter(block.results)
-    sources: dict[Tensor, dict[Tensor, float]] = {}  # of each fusible value, with the bytes read
+class _Fuser:
+    """Puts a block's operations into kernels, from the last to the first.
+
+    A kernel is known by its root. An operation joins the kernels that read it, or roots its own.
+    """
+
+    def __init__(self, block: Block) -> None:
+        uses = Counter(tensor for op in block.ops for tensor in set(op.reads))
+        uses.update(block.results)
+        self._epilogues = _epilogues(block, uses)
+        self._cheap = _cheap_ops(block, uses, self._epilogues)
+        self._stored = set(block.results)
+        self._readers: dict[Tensor, set[Op]] = defaultdict(set)  # the kernels that read each value
+        self._with_matmul: set[Op] = set()
+        self.members: dict[Op, list[Op]] = {}  # of each kernel, last first
+
+    def place(self, op: Op) -> None:
+        readers = {root for tensor in op.outputs for root in self._readers[tensor]}
+        is_stored = not self._stored.isdisjoint(op.outputs)
+        if not (readers or is_stored or op.kind == "custom_call"):
+            return  # nothing needs it
+        if is_stored and op in self._cheap:  # its readers still recompute it
+            roots = readers | {op}
+        elif not is_stored and self._can_join(op, readers):
+            roots = readers
+        else:
+            roots = {op}
+        for root in roots:
+            self.members.setdefault(root, []).append(op)
+        if op.kind in MATMULS:
+            self._with_matmul |= roots
+        for index, tensor in enumerate(op.reads):
+            is_updated_in_place = index == 0 and op.kind in UPDATES
+            if is_updated_in_place or op.kind not in _TAKES_PRODUCERS:
+                self._stored.add(tensor)
+            else:
+                self._readers[tensor] |= roots
+
+    def _can_join(self, op: Op, readers: set[Op]) -> bool:
+        if op.kind in MATMULS or op in self._epilogues:  # a kernel holds one matmul at most
+            return len(readers) == 1 and self._with_matmul.isdisjoint(readers)
+        return op.kind in FUSIBLE and (len(readers) == 1 or op in self._cheap)
+
+
+def _epilogues(block: Block, uses: Counter[Tensor]) -> set[Op]:
+    """The operations that finish off a matmul's result before it is stored."""
     products: set[Tensor] = set()
-    cheap, epilogues = set(), set()
+    epilogues = set()
     for op in block.ops:
         if op.kind in MATMULS:
             products.add(op.outputs[0])
-        if op.kind not in FUSIBLE:
+        elif op.kind in _EPILOGUE_KINDS:
+            follows_matmul = any(tensor in products and uses[tensor] == 1 for tensor in op.inputs)
+            widens = op.kind == "convert" and op.outputs[0].size_bytes > op.inputs[0].size_bytes
+            if follows_matmul and not widens:
+                products.add(op.outputs[0])
+                epilogues.add(op)
+    return epilogues
+
+
+def _cheap_ops(block: Block, uses: Counter[Tensor], epilogues: set[Op]) -> set[Op]:
+    """The operations that are cheaper to repeat than to store."""
+    # For each value that will be fused: the bytes of each stored value that computing it reads.
+    sources: dict[Tensor, dict[Tensor, float]] = {}
+    cheap = set()
+    for op in block.ops:
+        if op.kind not in FUSIBLE or op in epilogues:
             continue
         result = op.outputs[0]
-        follows = any(tensor in products and uses[tensor] == 1 for tensor in op.inputs)
-        widens = op.kind == "convert" and result.size_bytes > op.inputs[0].size_bytes
-        if follows and not widens and op.kind in ELEMENTWISE | VIEWS | {"transpose"}:
-            products.add(result)
-            epilogues.add(op)
-            continue
         share = result.elements / max(op.inputs[0].elements, 1) if op.kind in SLICES else 1
-        needed = {
-            source: size * share
+        read_bytes = {
+            source: size_bytes * share
             for tensor in op.inputs
-            for source, size in sources.get(tensor, {tensor: tensor.size_bytes}).items()
+            for source, size_bytes in sources.get(tensor, {tensor: tensor.size_bytes}).items()
         }
-        if sum(needed.values()) <= _RECOMPUTE_MARGIN * result.size_bytes + 64:
+        if sum(read_bytes.values()) <= RECOMPUTE_MARGIN * result.size_bytes + SCALAR_BYTES:
             cheap.add(op)
         if op in cheap or uses[result] == 1:
-            sources[result] = needed
-    return cheap, epilogues
+            sources[result] = read_bytes
+    return cheap
 
 
 def _is_view(op: Op) -> bool:
-    same = ("convert", "broadcast_in_dim", "all_slice", "slice")
-    return op.kind in VIEWS or (
-        op.kind in same and op.inputs[0].size_bytes == op.outputs[0].size_bytes
-    )
+    if op.kind in _VIEWS_IF_SAME_SIZE:
+        return op.inputs[0].size_bytes == op.outputs[0].size_bytes
+    return op.kind in VIEWS

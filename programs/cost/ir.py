@@ -34,6 +34,7 @@ class Tensor:
 
     @cached_property
     def grid(self) -> Shape:
+        """How many parts each dimension is cut into."""
         return tuple(math.prod(axis.size for axis in axes) for axes in self.sharding)
 
     @cached_property
@@ -62,7 +63,12 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """`kind` is the StableHLO or Shardy name with no dialect; `source` is the user's line."""
+    """One operation of the program.
+
+    `kind` is its StableHLO or Shardy name with no dialect, and `source` is the user's line.
+    `attributes` has those that `compiler.reader` keeps. The blocks of a `while` are its condition
+    and its body, and those of a conditional are its branches.
+    """
 
     kind: str
     inputs: tuple[Tensor, ...]
@@ -70,6 +76,12 @@ class Op:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     blocks: tuple["Block", ...] = ()
     source: str = ""
+
+    @property
+    def name(self) -> str:
+        """A custom call's target, or any other operation's kind."""
+        name: str = self.attributes.get("target", self.kind)
+        return name
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
@@ -79,12 +91,15 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """Operations in order: a program's body, a loop's condition or body, or a branch."""
+
     arguments: tuple[Tensor, ...]
     ops: tuple[Op, ...]
     results: tuple[Tensor, ...]
 
     @cached_property
     def captured(self) -> tuple[Tensor, ...]:
+        """The outer values that it uses without taking them as arguments."""
         own = {*self.arguments, *(tensor for op in self.ops for tensor in op.outputs)}
         used = (*(tensor for op in self.ops for tensor in op.reads), *self.results)
         return tuple(dict.fromkeys(tensor for tensor in used if tensor not in own))
@@ -95,6 +110,7 @@ class Block:
         return frozenset((*self.arguments, *self.captured))
 
     def walk(self) -> Iterator[Op]:
+        """Its operations, and those of the blocks within it."""
         for op in self.ops:
             yield op
             for block in op.blocks:
@@ -111,15 +127,21 @@ class Port:
     minor_to_major: Shape
     name: str = ""
 
+    @property
+    def on_device(self) -> bool:
+        return self.memory_kind == "device"
+
 
 @dataclass(frozen=True)
 class Program:
+    """A jitted function after partitioning, as each of its `devices` runs it."""
+
     name: str
     devices: int
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
     body: Block
-    caveats: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()  # what could not be read, and so goes unpriced
 
 
 def groups_along(axes: tuple[Axis, ...], devices: int) -> Ints:

@@ -34,6 +34,7 @@ FUSIBLE = ELEMENTWISE | INDEXING
 MATMULS = _names("convolution dot_general ragged_dot")
 REDUCTIONS = _names("reduce reduce_window select_and_scatter")
 UPDATES = _names("dynamic_update_slice scatter")  # in place, on their first operand
+SORTS = _names("ApproxTopK mhlo.topk sort top_k")  # by `Op.name`, since some are custom calls
 
 # These do no work on the device.
 FREE = _names("after_all create_token optimization_barrier sharding_group")

@@ -1,30 +1,31 @@
 """Works out how many times a loop runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from byways.programs.cost.ir import Block, Op, Tensor
 
 Known = Mapping[Tensor, int]  # integer scalars whose values are known, beyond plain constants
 
+# What each comparison becomes when its operands swap.
 _FLIPPED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE"}
 
 
 @dataclass(frozen=True)
 class Trips:
-    """`count` is None if nothing bounds the loop. Unless `exact`, data may end it sooner."""
+    """How many times a loop runs, as far as the program alone tells."""
 
-    count: int | None
-    exact: bool
+    count: int | None  # None if nothing bounds it
+    exact: bool  # if not, data may end it sooner
 
 
-def value_of(tensor: Tensor, known: Known) -> int | None:
+def _value_of(tensor: Tensor, known: Known) -> int | None:
     return known.get(tensor, tensor.constant)
 
 
-def fold(op: Op, known: Known) -> int | None:
+def _fold(op: Op, known: Known) -> int | None:
     """The value of `op`'s result, if it is simple arithmetic on known integers."""
-    values = [value_of(tensor, known) for tensor in op.inputs]
+    values = [_value_of(tensor, known) for tensor in op.inputs]
     match op.kind, values:
         case "convert" | "view", [int(a)] if "int" in op.outputs[0].dtype:
             return a
@@ -37,17 +38,23 @@ def fold(op: Op, known: Known) -> int | None:
     return None
 
 
-def invariants(loop: Op, known: Known) -> dict[Tensor, int]:
+def fold_all(ops: Iterable[Op], known: Known) -> Known:
+    """`known`, with the values that `ops` compute from it."""
+    folded = dict(known)
+    for op in ops:
+        if (value := _fold(op, folded)) is not None:
+            folded[op.outputs[0]] = value
+    return folded
+
+
+def invariants(loop: Op, known: Known) -> Known:
     """`known`, with the known values that `loop` carries unchanged or computes afresh."""
     condition, body = loop.blocks
     inside = dict(known)
     for start, argument, result in zip(loop.inputs, body.arguments, body.results, strict=True):
-        if result is argument and (value := value_of(start, known)) is not None:
+        if result is argument and (value := _value_of(start, known)) is not None:
             inside[argument] = value
-    for op in (*condition.ops, *body.ops):
-        if (value := fold(op, inside)) is not None:
-            inside[op.outputs[0]] = value
-    return inside
+    return fold_all((*condition.ops, *body.ops), inside)
 
 
 def trips(loop: Op, known: Known) -> Trips:
@@ -56,7 +63,7 @@ def trips(loop: Op, known: Known) -> Trips:
     inside = invariants(loop, known)
     counts = [_count(loop, test, known, inside) for test in _tests(condition, condition.results[0])]
     bounds = [count for count in counts if count is not None]
-    return Trips(min(bounds, default=None), len(bounds) == len(counts))
+    return Trips(count=min(bounds, default=None), exact=len(bounds) == len(counts))
 
 
 def _producer(block: Block, tensor: Tensor) -> Op | None:
@@ -79,32 +86,40 @@ def _tests(block: Block, predicate: Tensor) -> list[Op | None]:
 
 
 def _count(loop: Op, test: Op | None, known: Known, inside: Known) -> int | None:
+    """The trips until `test` fails, if it compares a counter with a known limit."""
     condition, body = loop.blocks
     if test is None or test.kind != "compare" or test.attributes["direction"] not in _FLIPPED:
         return None
-    (counter, bound), direction = test.inputs, test.attributes["direction"]
-    if value_of(counter, inside) is not None:
-        counter, bound, direction = bound, counter, _FLIPPED[direction]
+    counter, bound = test.inputs
+    direction = test.attributes["direction"]
+    if _value_of(counter, inside) is not None:
+        counter, bound = bound, counter
+        direction = _FLIPPED[direction]
     counter = _unconverted(condition, counter)
     if counter not in condition.arguments:
         return None
     index = condition.arguments.index(counter)
-    start, limit = value_of(loop.inputs[index], known), value_of(bound, inside)
+    start = _value_of(loop.inputs[index], known)
+    limit = _value_of(bound, inside)
     step = _step(body, index, inside)
     if start is None or limit is None or not step:
         return None
-    if direction != "NE" and (step > 0) != direction.startswith("L"):
+    steps_away = step < 0 if direction in ("LT", "LE") else step > 0
+    if direction != "NE" and steps_away:
         return None
     limit += {"LE": 1, "GE": -1}.get(direction, 0)
     return max(0, -((start - limit) // step))
 
 
 def _step(body: Block, index: int, inside: Known) -> int | None:
+    """What each trip adds to the carried value at `index`, if that is a known amount."""
     op = _producer(body, _unconverted(body, body.results[index]))
     if op is None or op.kind not in ("add", "subtract"):
         return None
     left, right = (_unconverted(body, tensor) for tensor in op.inputs)
     if op.kind == "add" and right is body.arguments[index]:
         left, right = right, left
-    step = value_of(right, inside) if left is body.arguments[index] else None
-    return -step if step is not None and op.kind == "subtract" else step
+    step = _value_of(right, inside)
+    if step is None or left is not body.arguments[index]:
+        return None
+    return step if op.kind == "add" else -step

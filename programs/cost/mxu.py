@@ -3,32 +3,36 @@
 import math
 from dataclasses import dataclass
 
-from byways.cluster.chips import Chip
+from byways.cluster.calibration import WEIGHT_ROWS_PER_CYCLE
+from byways.cluster.chips import SUBLANES, Chip
 from byways.programs.cost.ir import Op
 from byways.programs.dtypes import bits
 
-WEIGHT_ROWS_PER_CYCLE = 4  # assumed
-_SUBLANES = 8  # published: rows are fed a vector register at a time
-_PASSES = {"HIGH": 3, "HIGHEST": 6}  # published: bf16 passes for an f32 matmul
+_F32_PASSES = {"HIGH": 3, "HIGHEST": 6}  # published: bf16 passes for an f32 matmul, by precision
+_COMPLEX_PASSES = 3  # real products in a complex one
+_ACCUMULATOR_BYTES = 4
 
 
 def cycles(rows: int, depth: int, columns: int, size: int, batch: int = 1) -> int:
     """For `batch` products of [rows, depth] by [depth, columns] on one `size` x `size` array."""
     tiles = batch * math.ceil(depth / size) * math.ceil(columns / size)
+    if tiles == 0 or rows == 0:
+        return 0
     load = math.ceil(size / WEIGHT_ROWS_PER_CYCLE)  # it overlaps the previous tile's rows
-    return load + (tiles - 1) * max(rows, load) + rows + 2 * size - 2 if tiles and rows else 0
+    drain = 2 * size - 2
+    return load + (tiles - 1) * max(rows, load) + rows + drain
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Matmul:
-    """`batch` products of [rows, depth] by [depth, columns], on one device."""
+    """Any matmul or convolution, as `batch` products of [rows, depth] by [depth, columns]."""
 
     batch: int
     rows: int
     depth: int
     columns: int
     dtype: str
-    passes: int
+    passes: int  # through the MXU
 
     @property
     def flops(self) -> int:
@@ -36,39 +40,72 @@ class Matmul:
 
     def padded_flops(self, chip: Chip) -> float:
         """What the array could have done in the time. The compiler picks which side stays put."""
-        size, sides = chip.mxu_size, (self.rows, self.columns)
-        best = min(
-            cycles(math.ceil(moving / _SUBLANES) * _SUBLANES, self.depth, held, size, self.batch)
-            for moving, held in (sides, sides[::-1])
-        )
-        return 2.0 * size * size * best
 
-    def rereads(self, chip: Chip) -> tuple[int, int]:
+        def cycles_with(*, moving: int, held: int) -> int:
+            fed_rows = math.ceil(moving / SUBLANES) * SUBLANES  # a vector register at a time
+            return cycles(fed_rows, self.depth, held, chip.mxu_size, self.batch)
+
+        fewest = min(
+            cycles_with(moving=self.rows, held=self.columns),
+            cycles_with(moving=self.columns, held=self.rows),
+        )
+        return 2.0 * chip.mxu_size**2 * fewest
+
+    def operand_reads(self, chip: Chip) -> tuple[int, int]:
         """How often each operand is read from HBM, given square f32 blocks of the result."""
-        edge = math.isqrt(chip.vmem_bytes // 2 // 4)
-        whole = chip.vmem_bytes // 2 * 8 // bits(self.dtype)  # an operand this small stays in VMEM
-        if self.depth * min(self.rows, self.columns) <= whole:
+        room_bytes = chip.vmem_bytes // 2
+        smaller_elements = self.depth * min(self.rows, self.columns)
+        if smaller_elements <= room_bytes * 8 // bits(self.dtype):  # that operand stays in VMEM
             return 1, 1
-        return math.ceil(self.columns / edge), math.ceil(self.rows / edge)
+        block_side = math.isqrt(room_bytes // _ACCUMULATOR_BYTES)
+        return math.ceil(self.columns / block_side), math.ceil(self.rows / block_side)
 
 
 def matmul_of(op: Op) -> Matmul:
-    (lhs, rhs), result, found = op.inputs[:2], op.outputs[0], op.attributes
-    if op.kind == "convolution":
-        batch = found.get("feature_group_count", 1) * found.get("batch_group_count", 1)
-        features = max(rhs.shape[found["kernel_output_dimension"]], 1)
-        rows, depth, columns = result.elements // features, rhs.elements // features, features
-        columns = math.ceil(columns / batch)
-    elif op.kind == "ragged_dot":  # the groups are taken to be equal
-        batch, columns = op.inputs[2].shape[-1], result.shape[-1]
-        rows, depth = math.ceil(math.prod(lhs.shape[:-1]) / batch), lhs.shape[-1]
-        if len(result.shape) > len(lhs.shape):  # the groups lie along the sum, as in a gradient
-            rows, depth = depth, rows
-    else:
-        batch, depth = (
-            math.prod(lhs.shape[dim] for dim in found[name]) for name in ("batching", "contracting")
-        )
-        rows, columns = (side.elements // max(batch * depth, 1) for side in (lhs, rhs))
-    dtype = max(lhs.dtype, rhs.dtype, key=bits)
-    passes = _PASSES.get(found.get("precision", ""), 1) if bits(dtype) > 16 else 1
-    return Matmul(batch, rows, depth, columns, dtype, passes * (3 if "complex" in dtype else 1))
+    """One device's part of `op`, which is one of `kinds.MATMULS`."""
+    dtype = max(op.inputs[0].dtype, op.inputs[1].dtype, key=bits)
+    passes = 1
+    if bits(dtype) > 16:
+        passes = _F32_PASSES.get(op.attributes.get("precision", ""), 1)
+    if "complex" in dtype:
+        passes *= _COMPLEX_PASSES
+    return _READERS[op.kind](op, dtype, passes)
+
+
+def _dot_general(op: Op, dtype: str, passes: int) -> Matmul:
+    lhs, rhs = op.inputs[:2]
+    batch = math.prod(lhs.shape[dim] for dim in op.attributes["batching"])
+    depth = math.prod(lhs.shape[dim] for dim in op.attributes["contracting"])
+    rows = lhs.elements // max(batch * depth, 1)
+    columns = rhs.elements // max(batch * depth, 1)
+    return Matmul(batch=batch, rows=rows, depth=depth, columns=columns, dtype=dtype, passes=passes)
+
+
+def _ragged_dot(op: Op, dtype: str, passes: int) -> Matmul:
+    """The groups are taken to be equal."""
+    lhs, _, group_sizes = op.inputs[:3]
+    result = op.outputs[0]
+    batch = group_sizes.shape[-1]
+    rows = math.ceil(math.prod(lhs.shape[:-1]) / batch)
+    depth = lhs.shape[-1]
+    if len(result.shape) > len(lhs.shape):  # the groups lie along the sum, as in a gradient
+        rows, depth = depth, rows
+    columns = result.shape[-1]
+    return Matmul(batch=batch, rows=rows, depth=depth, columns=columns, dtype=dtype, passes=passes)
+
+
+def _convolution(op: Op, dtype: str, passes: int) -> Matmul:
+    kernel = op.inputs[1]
+    groups = op.attributes.get("feature_group_count", 1) * op.attributes.get("batch_group_count", 1)
+    features = max(kernel.shape[op.attributes["kernel_output_dimension"]], 1)
+    return Matmul(
+        batch=groups,
+        rows=op.outputs[0].elements // features,
+        depth=kernel.elements // features,
+        columns=math.ceil(features / groups),
+        dtype=dtype,
+        passes=passes,
+    )
+
+
+_READERS = {"dot_general": _dot_general, "ragged_dot": _ragged_dot, "convolution": _convolution}

@@ -1,73 +1,192 @@
-"""What a block saves by doing things at the same time."""
+"""What a block saves by doing things at once: transfers beside compute, and reads ahead of use."""
 
+import heapq
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from byways.programs.cost.fusion import Plan
 from byways.programs.cost.ir import Tensor
-from byways.programs.cost.schedule import CORE, Task, play
+
+CORE = "core"
+Medium = Literal["ici", "dcn", "host"]  # what a transfer crosses
+Waits = dict[Medium, float]  # seconds for which the core is idle, by what it waits for
+
+_PLAYED_TRIPS = 3  # each later trip of a loop costs what the last of these adds
 
 
-@dataclass(frozen=True)
-class Step:
-    """A kernel passes through one or more queues in turn."""
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One kernel's turn on one resource. Only a collective over DCN has more than one."""
 
-    queue: Hashable | None
+    resource: Hashable | None  # CORE, some links, or None for a stage that takes no time
     seconds: float = 0
-    medium: str = ""
+    medium: Medium | None = None  # set for a transfer
     prefetch_seconds: float = 0  # what it saves if its small reads are made ahead of time
-    spare_seconds: float = 0  # for which it leaves HBM idle
+    hbm_idle_seconds: float = 0
 
 
-def prefetch(steps: list[list[Step]], trips: int, limit_seconds: float) -> float:
-    """Shortens kernels whose reads fit in earlier kernels' spare HBM time. Returns the saving."""
-    credit = total = 0.0
-    for final in (False, True)[trips == 1 :]:  # in a loop, the previous trip leaves credit too
-        for parts in steps:
-            step = parts[0]
-            saved = min(credit, step.prefetch_seconds)
-            credit = min(max(credit + step.spare_seconds - 2 * saved, 0), limit_seconds)
-            if final and saved:
-                total += saved
-                left = step.prefetch_seconds - saved
-                parts[0] = replace(step, seconds=step.seconds - saved, prefetch_seconds=left)
-    return total
+FREE_STAGE = Stage(resource=None)
 
 
-def waits_of(
-    plan: Plan, steps: list[list[Step]], trips: int, limit_seconds: float
-) -> dict[str, float]:
-    """The core's idle seconds by medium. A loop's transfers overlap the neighbouring trips."""
-    waits: dict[str, float] = defaultdict(float)
-    # Each trip after the third costs what the third adds.
-    for played, times in [(trips, 1)] if trips <= 3 else [(3, trips - 2), (2, 3 - trips)]:
-        for medium, seconds in play(_tasks(plan, steps, played), limit_seconds).items():
-            waits[medium] += seconds * times
+def prefetch(stages: list[list[Stage]], trips: int, limit_seconds: float) -> float:
+    """Shortens, in place, the kernels whose reads fit in earlier kernels' idle HBM time.
+
+    `stages` has a list for each kernel. Returns the seconds saved in one trip.
+    """
+
+    def idle_after(stage: Stage, idle_seconds: float) -> float:
+        # A read that moves earlier uses up idle time, and shortens this kernel's own as well.
+        saved = min(idle_seconds, stage.prefetch_seconds)
+        return min(max(idle_seconds + stage.hbm_idle_seconds - 2 * saved, 0), limit_seconds)
+
+    idle_seconds = 0.0
+    if trips != 1:  # in a loop, the previous trip leaves idle time too
+        for own in stages:
+            idle_seconds = idle_after(own[0], idle_seconds)
+    total_seconds = 0.0
+    for own in stages:
+        stage = own[0]
+        saved = min(idle_seconds, stage.prefetch_seconds)
+        idle_seconds = idle_after(stage, idle_seconds)
+        if saved:
+            total_seconds += saved
+            own[0] = replace(
+                stage,
+                seconds=stage.seconds - saved,
+                prefetch_seconds=stage.prefetch_seconds - saved,
+            )
+    return total_seconds
+
+
+def waits_of(plan: Plan, stages: list[list[Stage]], trips: int, limit_seconds: float) -> Waits:
+    """The waits in all `trips` of a block. A loop's transfers overlap the neighbouring trips."""
+    if trips <= _PLAYED_TRIPS:
+        weights = {trips: 1}
+    else:
+        later_trips = trips - _PLAYED_TRIPS
+        weights = {_PLAYED_TRIPS: 1 + later_trips, _PLAYED_TRIPS - 1: -later_trips}
+    waits: Waits = defaultdict(float)
+    for played_trips, weight in weights.items():
+        scheduler = _ListScheduler(_unroll(plan, stages, played_trips), limit_seconds)
+        for medium, seconds in scheduler.run().items():
+            waits[medium] += seconds * weight
     # What one medium seems to win is only a wait that the extra trip blamed on another.
-    net, lost = sum(waits.values()), sum(max(seconds, 0) for seconds in waits.values())
-    return {m: max(seconds, 0) * max(net, 0) / lost for m, seconds in waits.items() if lost}
+    net_seconds = max(sum(waits.values()), 0)
+    lost_seconds = sum(max(seconds, 0) for seconds in waits.values())
+    if not lost_seconds:
+        return {}
+    return {
+        medium: max(seconds, 0) * net_seconds / lost_seconds for medium, seconds in waits.items()
+    }
 
 
-def _tasks(plan: Plan, steps: list[list[Step]], trips: int) -> list[Task]:
-    block, tasks = plan.block, list[Task]()
-    pairs = list(zip(plan.kernels, steps, strict=True))
-    sent: set[Tensor] = set()
-    for kernel, parts in reversed(pairs):
-        if parts[0].queue != CORE and (parts[0].queue or not sent.isdisjoint(kernel.root.outputs)):
-            sent.update(kernel.inputs)
-    makers: dict[Tensor, int] = {}
+@dataclass(frozen=True, slots=True)
+class _Node:
+    """One stage in one trip, with the nodes that must end before it starts."""
+
+    stage: Stage
+    after: tuple[int, ...]  # positions in the list of nodes
+    urgent: bool  # a transfer waits for it, so it goes before other compute
+
+
+def _unroll(plan: Plan, stages: list[list[Stage]], trips: int) -> list[_Node]:
+    sent = _sent_tensors(plan, stages)
+    nodes: list[_Node] = []
+    producers: dict[Tensor, int] = {}
     for _ in range(trips):
-        for kernel, parts in pairs:
-            after = tuple({makers[tensor] for tensor in kernel.inputs if tensor in makers})
-            urgent = len(parts) > 1 or not sent.isdisjoint(kernel.root.outputs)
-            for step in parts:
-                first = urgent and step.queue == CORE
-                tasks.append(
-                    Task(step.queue, step.seconds, after, step.medium, step.prefetch_seconds, first)
-                )
-                after = (len(tasks) - 1,)
-            makers.update(dict.fromkeys(kernel.root.outputs, len(tasks) - 1))
-        carried = zip(block.arguments, block.results, strict=False)
-        makers = {argument: makers[result] for argument, result in carried if result in makers}
-    return tasks
+        for kernel, own in zip(plan.kernels, stages, strict=True):
+            after = tuple({producers[tensor] for tensor in kernel.inputs if tensor in producers})
+            feeds_transfer = len(own) > 1 or not sent.isdisjoint(kernel.root.outputs)
+            for stage in own:
+                nodes.append(_Node(stage, after, urgent=feeds_transfer and stage.resource == CORE))
+                after = (len(nodes) - 1,)
+            producers.update(dict.fromkeys(kernel.root.outputs, len(nodes) - 1))
+        carried = zip(plan.block.arguments, plan.block.results, strict=False)
+        producers = {
+            argument: producers[result] for argument, result in carried if result in producers
+        }
+    return nodes
+
+
+def _sent_tensors(plan: Plan, stages: list[list[Stage]]) -> set[Tensor]:
+    """The values that a transfer reads, directly or through kernels that take no time."""
+    sent: set[Tensor] = set()
+    for kernel, own in zip(reversed(plan.kernels), reversed(stages), strict=True):
+        if own[0].resource == CORE:
+            continue
+        if own[0].medium is not None or not sent.isdisjoint(kernel.root.outputs):
+            sent.update(kernel.inputs)
+    return sent
+
+
+class _ListScheduler:
+    """Plays nodes against each other, to find when the core is idle.
+
+    Each resource runs one node at a time: of those that are ready, the urgent ones first, and
+    otherwise in program order.
+    """
+
+    def __init__(self, nodes: Sequence[_Node], prefetch_limit_seconds: float) -> None:
+        self._nodes = nodes
+        self._prefetch_limit_seconds = prefetch_limit_seconds
+        self._ready: dict[Hashable, list[tuple[bool, int]]] = defaultdict(list)  # a heap for each
+        self._running: list[tuple[float, int]] = []  # a heap, by when they end
+        self._busy: set[Hashable] = set()
+        self._now_seconds = 0.0
+        self._idle_seconds = 0.0  # of the core, that no prefetch has used yet
+        self._last_waited_for: Medium | None = None
+        self._waits: Waits = defaultdict(float)
+
+    def run(self) -> Waits:
+        """Returns the core's waits, less what prefetching during them wins back."""
+        users: list[list[int]] = [[] for _ in self._nodes]
+        for index, node in enumerate(self._nodes):
+            for earlier in node.after:
+                users[earlier].append(index)
+            if not node.after:
+                self._release(index)
+        unfinished_inputs = [len(node.after) for node in self._nodes]
+        while True:
+            # All that ends at this instant ends first, so that what it releases can compete.
+            if not self._running or self._running[0][0] > self._now_seconds:
+                self._start_ready()
+            if not self._running:
+                return self._waits
+            for user in users[self._finish_next()]:
+                unfinished_inputs[user] -= 1
+                if unfinished_inputs[user] == 0:
+                    self._release(user)
+
+    def _release(self, index: int) -> None:
+        node = self._nodes[index]
+        if node.stage.resource is None:
+            heapq.heappush(self._running, (self._now_seconds, index))
+        else:
+            heapq.heappush(self._ready[node.stage.resource], (not node.urgent, index))
+
+    def _start_ready(self) -> None:
+        for resource, ready in self._ready.items():
+            if not ready or resource in self._busy:
+                continue
+            self._busy.add(resource)
+            _, index = heapq.heappop(ready)
+            stage = self._nodes[index].stage
+            saved = min(self._idle_seconds, stage.prefetch_seconds)
+            if self._last_waited_for is not None:
+                self._idle_seconds -= saved
+                self._waits[self._last_waited_for] -= saved
+            heapq.heappush(self._running, (self._now_seconds + stage.seconds - saved, index))
+
+    def _finish_next(self) -> int:
+        end_seconds, index = heapq.heappop(self._running)
+        stage = self._nodes[index].stage
+        if stage.medium is not None and CORE not in self._busy and end_seconds > self._now_seconds:
+            self._last_waited_for = stage.medium
+            self._waits[stage.medium] += end_seconds - self._now_seconds
+            idle_seconds = self._idle_seconds + end_seconds - self._now_seconds
+            self._idle_seconds = min(idle_seconds, self._prefetch_limit_seconds)
+        self._now_seconds = end_seconds
+        self._busy.discard(stage.resource)
+        return index

@@ -1,27 +1,23 @@
 """Prices a program: kernels on the core, with collectives and offloads overlapping them."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 
+from byways.cluster.calibration import LAUNCH_SECONDS, SCALAR_BYTES, VMEM_SHARE
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
 from byways.programs.cost import loops
 from byways.programs.cost.collectives import Collectives
-from byways.programs.cost.fused import VMEM_SHARE, Fused
+from byways.programs.cost.fused import Fused
 from byways.programs.cost.fusion import Kernel, Plan
 from byways.programs.cost.ir import Op, Program
-from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, MATMULS, OFFLOADS, UPDATES
+from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, OFFLOADS, UPDATES
 from byways.programs.cost.memory import Memory
-from byways.programs.cost.overlap import Step, prefetch, waits_of
-from byways.programs.cost.schedule import CORE
+from byways.programs.cost.overlap import CORE, FREE_STAGE, Medium, Stage, prefetch, waits_of
 from byways.programs.cost.work import is_modelled
 from byways.programs.graph import GangPrice
-
-LAUNCH_SECONDS = 1.5e-6  # published: about the device time of the smallest TPU7x matmul
-
-_TINY_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class OpTime:
 
 @dataclass(frozen=True)
 class Price:
-    """For one device. The five parts of `seconds` do not overlap."""
+    """What one run of a program costs one device. The five parts of `seconds` do not overlap."""
 
     mxu_seconds: float
     memory_seconds: float  # waiting for HBM or the vector unit
@@ -47,11 +43,11 @@ class Price:
     dcn_stall_seconds: float  # the part of `dcn_seconds` that does not depend on bytes
     flops: float
     hbm_bytes: float
-    gang: GangPrice
+    gang: GangPrice  # the same, as the timeline needs it
     memory: Memory
     ops: tuple[OpTime, ...]  # the costliest first
-    unpriced: tuple[str, ...]
-    assumed: tuple[str, ...]
+    unpriced: tuple[str, ...]  # what the price leaves out
+    assumed: tuple[str, ...]  # what it could not know from the program
 
     @property
     def seconds(self) -> float:
@@ -59,38 +55,88 @@ class Price:
         return compute_seconds + self.ici_seconds + self.dcn_seconds + self.host_seconds
 
 
+@dataclass
+class _Totals:
+    """The running sums for a block or a loop. A new amount needs only a field here."""
+
+    # The core's time, in parts that do not overlap.
+    mxu_seconds: float = 0.0
+    memory_seconds: float = 0.0
+    ici_seconds: float = 0.0
+    dcn_wait_seconds: float = 0.0  # for bytes that compute does not hide
+    dcn_stall_seconds: float = 0.0
+    host_seconds: float = 0.0
+    # Parts of those, as in `Price`.
+    padding_seconds: float = 0.0
+    starved_seconds: float = 0.0
+    # The links' time, whether or not compute hides it.
+    ici_busy_seconds: float = 0.0
+    dcn_busy_seconds: float = 0.0
+    # The work done.
+    flops: float = 0.0
+    hbm_bytes: float = 0.0
+    dcn_bytes: float = 0.0
+    # By an operation's kind and source.
+    op_seconds: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def seconds(self) -> float:
+        seconds = self.mxu_seconds + self.memory_seconds + self.ici_seconds
+        return seconds + self.dcn_wait_seconds + self.dcn_stall_seconds + self.host_seconds
+
+    def add(self, other: "_Totals", times: int = 1) -> None:
+        for name in _AMOUNTS:
+            setattr(self, name, getattr(self, name) + getattr(other, name) * times)
+        for op, seconds in other.op_seconds.items():
+            self.op_seconds[op] += seconds * times
+
+
+_AMOUNTS = [amount.name for amount in fields(_Totals) if amount.type is float]
+
+
 def price_program(program: Program, devices: Devices, links: Links) -> Price:
+    """The price of one run of `program` on `devices`, given the state of the links."""
     return price_fused(Fused(program, links.fleet.chip), Collectives(devices, links.fleet), links)
 
 
 def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
+    """As `price_program`, for a caller that prices one program at many rates."""
     pricer = _Pricer(fused, collectives, links)
-    total = pricer.block(fused.plan, {})
-    total["host"] += LAUNCH_SECONDS
-    # In a run, DCN bytes are flows: those that compute hides, and then those that it waits for.
-    exposed = min(max(total["dcn"] / total["dcn_wire"], 0), 1) if total["dcn_wire"] else 0
-    hidden, waited_for = (
-        _ring(collectives.devices, links, total["dcn_bytes"] * s) for s in (1 - exposed, exposed)
-    )
-    compute_seconds = total["mxu"] + total["memory"] + total["host"]
-    ops = [OpTime(k[0], k[1], seconds) for k, seconds in total.items() if isinstance(k, tuple)]
-    waits = total["ici"], total["ici_busy"], total["dcn_stall"]
+    total = pricer.block(fused.plan, outer={})
+    total.host_seconds += LAUNCH_SECONDS
+    exposed_share = 0.0
+    if total.dcn_busy_seconds:
+        exposed_share = min(max(total.dcn_wait_seconds / total.dcn_busy_seconds, 0), 1)
+    ops = [OpTime(kind, source, seconds) for (kind, source), seconds in total.op_seconds.items()]
     return Price(
-        mxu_seconds=total["mxu"],
-        memory_seconds=total["memory"],
-        ici_seconds=total["ici"],
-        dcn_seconds=exposed * total["dcn_wire"] + total["dcn_stall"],
-        host_seconds=total["host"],
-        padding_seconds=total["padding"],
-        starved_seconds=total["starved"],
-        dcn_stall_seconds=total["dcn_stall"],
-        flops=total["flops"],
-        hbm_bytes=total["hbm_bytes"],
-        gang=GangPrice(compute_seconds, *waits, hidden, waited_for, total["flops"]),
+        mxu_seconds=total.mxu_seconds,
+        memory_seconds=total.memory_seconds,
+        ici_seconds=total.ici_seconds,
+        dcn_seconds=exposed_share * total.dcn_busy_seconds + total.dcn_stall_seconds,
+        host_seconds=total.host_seconds,
+        padding_seconds=total.padding_seconds,
+        starved_seconds=total.starved_seconds,
+        dcn_stall_seconds=total.dcn_stall_seconds,
+        flops=total.flops,
+        hbm_bytes=total.hbm_bytes,
+        gang=_gang_price(total, exposed_share, collectives.devices, links),
         memory=fused.memory,
         ops=tuple(sorted(ops, key=lambda op: -op.seconds)),
-        unpriced=(*fused.program.caveats, *pricer.unpriced),
-        assumed=tuple(pricer.assumed),
+        unpriced=(*fused.program.caveats, *dict.fromkeys(pricer.unpriced)),
+        assumed=tuple(dict.fromkeys(pricer.assumed)),
+    )
+
+
+def _gang_price(total: _Totals, exposed_share: float, devices: Devices, links: Links) -> GangPrice:
+    """In a run, DCN bytes are flows: those that compute hides, and then those that it waits for."""
+    return GangPrice(
+        compute_seconds=total.mxu_seconds + total.memory_seconds + total.host_seconds,
+        ici_seconds=total.ici_seconds,
+        ici_busy_seconds=total.ici_busy_seconds,
+        dcn_stall_seconds=total.dcn_stall_seconds,
+        hidden_traffic=_ring(devices, links, total.dcn_bytes * (1 - exposed_share)),
+        exposed_traffic=_ring(devices, links, total.dcn_bytes * exposed_share),
+        flops=total.flops,
     )
 
 
@@ -103,140 +149,194 @@ def _ring(devices: Devices, links: Links, size_bytes: float) -> Traffic | None:
     return Traffic(ordered, np.roll(ordered, -shift), np.full(len(devices), size_bytes))
 
 
-class _Totals(dict[Hashable, float]):
-    """Seconds and amounts by name, and seconds by an operation's kind and source."""
-
-    def __missing__(self, key: Hashable) -> float:
-        return 0.0
-
-    def add(self, other: dict[Hashable, float] | dict[str, float], times: float = 1) -> None:
-        for key, amount in other.items():
-            self[key] += amount * times
-
-    @property
-    def seconds(self) -> float:
-        return sum(self[part] for part in ("mxu", "memory", "ici", "dcn", "dcn_stall", "host"))
-
-
 class _Pricer:
+    """Walks a program's blocks, adding up their kernels and noting what it had to leave or assume.
+
+    Each method that prices a kernel adds to `total`, and returns the stages that `overlap` plays.
+    """
+
     def __init__(self, fused: Fused, collectives: Collectives, links: Links) -> None:
-        self._fused, self._collectives, self._links = fused, collectives, links
+        self._fused = fused
+        self._collectives = collectives
+        self._links = links
         self._chip = links.fleet.chip
-        staged_bytes = self._chip.vmem_bytes * VMEM_SHARE
-        self._prefetch_limit_seconds = staged_bytes / self._chip.device_hbm_bytes_per_second
-        self.unpriced: dict[str, None] = {}
-        self.assumed: dict[str, None] = {}
+        self._prefetch_limit_bytes = self._chip.vmem_bytes * VMEM_SHARE
+        self._prefetch_limit_seconds = (
+            self._prefetch_limit_bytes / self._chip.device_hbm_bytes_per_second
+        )
+        self.unpriced: list[str] = []
+        self.assumed: list[str] = []
 
     def block(self, plan: Plan, outer: loops.Known, trips: int = 1) -> _Totals:
-        known = dict(outer)
-        for op in plan.block.ops:
-            if (value := loops.fold(op, known)) is not None:
-                known[op.outputs[0]] = value
-        once, total = _Totals(), _Totals()
-        steps = [self._kernel(kernel, plan, known, once) for kernel in plan.kernels]
-        once["memory"] -= prefetch(steps, trips, self._prefetch_limit_seconds)
-        total.add(once, trips)
-        transfers = _Totals()
-        for step in (s for parts in steps for s in parts if s.queue not in (None, CORE)):
-            transfers[step.medium] += step.seconds * trips
-        if transfers and trips:
-            waits = waits_of(plan, steps, trips, self._prefetch_limit_seconds)
-            total.add(waits)
-            for medium in ("ici", "host"):  # these take cycles and HBM bandwidth from the core
-                hidden_seconds = min(
-                    max(transfers[medium] - waits.get(medium, 0), 0), once.seconds * trips
-                )
-                total[medium] += hidden_seconds * (1 - self._chip.tuning.overlap)
+        """The totals for `trips` runs of a block, one after another."""
+        known = loops.fold_all(plan.block.ops, outer)
+        one_trip = _Totals()
+        stages = [self._kernel(kernel, plan, known, one_trip) for kernel in plan.kernels]
+        one_trip.memory_seconds -= prefetch(stages, trips, self._prefetch_limit_seconds)
+        total = _Totals()
+        total.add(one_trip, trips)
+        self._add_transfers(plan, stages, trips, one_trip.seconds * trips, total)
         return total
 
-    def _kernel(self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals) -> list[Step]:
-        root, fused = kernel.root, self._fused
+    def _add_transfers(
+        self, plan: Plan, stages: list[list[Stage]], trips: int, core_seconds: float, total: _Totals
+    ) -> None:
+        """Adds the time that the core loses to the block's transfers."""
+        busy_seconds: dict[Medium, float] = defaultdict(float)
+        for own in stages:
+            for stage in own:
+                if stage.medium is not None:
+                    busy_seconds[stage.medium] += stage.seconds * trips
+        if not busy_seconds or trips == 0:
+            return
+        waits = waits_of(plan, stages, trips, self._prefetch_limit_seconds)
+        total.ici_seconds += waits.get("ici", 0)
+        total.dcn_wait_seconds += waits.get("dcn", 0)
+        total.host_seconds += waits.get("host", 0)
+
+        def interference_seconds(medium: Medium) -> float:
+            """Even a hidden transfer takes cycles and HBM bandwidth from the core."""
+            hidden_seconds = min(max(busy_seconds[medium] - waits.get(medium, 0), 0), core_seconds)
+            return hidden_seconds * (1 - self._chip.tuning.overlap)
+
+        total.ici_seconds += interference_seconds("ici")
+        total.host_seconds += interference_seconds("host")
+
+    def _kernel(
+        self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals
+    ) -> list[Stage]:
+        root = kernel.root
         if root.blocks:
-            total.add(inner := self._control_flow(kernel, known))
-            return [Step(CORE, inner.seconds)]
+            inner = (
+                self._loop(kernel, known)
+                if root.kind == "while"
+                else self._conditional(kernel, known)
+            )
+            total.add(inner)
+            return [Stage(resource=CORE, seconds=inner.seconds)]
         if root.kind in COLLECTIVES:
             return self._collective(root, total)
-        if root.kind in OFFLOADS and (root.inputs[0] in fused.on_host) != (root.kind == "to_host"):
-            rate = self._chip.pcie_bytes_per_second / self._chip.devices
-            total[root.kind, root.source] += (seconds := root.inputs[0].size_bytes / rate)
-            return [Step(root.kind, seconds, "host")]
+        if root.kind in OFFLOADS:
+            return [self._offload(root, total)]
         if self._is_free(kernel):
-            return [Step(None)]
-        if not is_modelled(root):
-            name = root.attributes.get("target", root.kind)
-            name = "a Pallas kernel with no cost_estimate" if name == "tpu_custom_call" else name
-            self._note(self.unpriced, f"{name}, beyond reading and writing its arrays", root)
-        elif "head_dim" in root.attributes.get("cost_estimate", ()):
-            self._note(self.assumed, "splash attention has a causal mask", root)
+            return [FREE_STAGE]
+        self._note_limits(kernel)
         return [self._compute(kernel, plan, total)]
+
+    def _loop(self, kernel: Kernel, known: loops.Known) -> _Totals:
+        op = kernel.root
+        trips = loops.trips(op, known)
+        if trips.count is None:
+            self.unpriced.append(_at(op, "all but one trip of a loop with no static bound"))
+        elif not trips.exact:
+            self.assumed.append(_at(op, f"a loop runs to its bound of {trips.count} trips"))
+        count = 1 if trips.count is None else trips.count
+        inside = loops.invariants(op, known)
+        total = _Totals()
+        for plan in kernel.plans:
+            total.add(self.block(plan, inside, count))
+        return total
+
+    def _conditional(self, kernel: Kernel, known: loops.Known) -> _Totals:
+        branches = [self.block(plan, known) for plan in kernel.plans]
+        branches.sort(key=lambda branch: branch.seconds)
+        if branches[-1].seconds > branches[0].seconds:
+            self.assumed.append(_at(kernel.root, "a conditional takes its slowest branch"))
+        return branches[-1]
+
+    def _collective(self, op: Op, total: _Totals) -> list[Stage]:
+        cost, route = self._collectives.price(op, self._links)
+        total.ici_busy_seconds += cost.ici_seconds
+        stages = [FREE_STAGE]
+        if cost.ici_seconds:
+            stages = [Stage(resource=route, seconds=cost.ici_seconds, medium="ici")]
+        name = op.kind
+        if cost.dcn_rounds:
+            name += " over DCN"
+            stages += self._over_dcn(cost.dcn_bytes, cost.dcn_rounds, total)
+        total.op_seconds[name, op.source] += sum(stage.seconds for stage in stages)
+        return stages
+
+    def _over_dcn(self, size_bytes: float, rounds: int, total: _Totals) -> list[Stage]:
+        tuning = self._chip.tuning
+        nic_bytes = size_bytes / tuning.dcn_efficiency  # what the NIC could send while it is held
+        busy_seconds = nic_bytes / self._links.dcn_device_bytes_per_second
+        stall_seconds = rounds * (tuning.dcn_round_seconds + self._links.dcn_latency_seconds)
+        total.dcn_bytes += nic_bytes
+        total.dcn_busy_seconds += busy_seconds
+        total.dcn_stall_seconds += stall_seconds
+        return [
+            Stage(resource=CORE, seconds=stall_seconds),
+            Stage(resource="dcn", seconds=busy_seconds, medium="dcn"),
+        ]
+
+    def _offload(self, op: Op, total: _Totals) -> Stage:
+        """PCIe carries both ways at once, so each way is a resource."""
+        value = op.inputs[0]
+        is_there_already = (value in self._fused.on_host) == (op.kind == "to_host")
+        if is_there_already:
+            return FREE_STAGE
+        seconds = value.size_bytes / (self._chip.pcie_bytes_per_second / self._chip.devices)
+        total.op_seconds[op.kind, op.source] += seconds
+        return Stage(resource=op.kind, seconds=seconds, medium="host")
 
     def _is_free(self, kernel: Kernel) -> bool:
         root = kernel.root
-        if kernel.is_view or root.kind in FREE | OFFLOADS or kernel in self._fused.riders:
+        if kernel.is_view or root.kind in FREE or kernel in self._fused.merged_updates:
             return True
-        if root.kind not in UPDATES and all(
-            op.kind in GENERATORS | {"broadcast_in_dim"} for op in kernel.ops
-        ):
+        if all(op.kind in GENERATORS or op.kind == "broadcast_in_dim" for op in kernel.ops):
             return not kernel.inputs and root.outputs[0] not in self._fused.plan.block.results
-        scalar = all(t.size_bytes <= _TINY_BYTES for t in (*kernel.inputs, *root.outputs))
-        return scalar or (bool(root.outputs) and root.outputs[0] in self._fused.on_host)
+        if all(tensor.size_bytes <= SCALAR_BYTES for tensor in (*kernel.inputs, *root.outputs)):
+            return True
+        return bool(root.outputs) and root.outputs[0] in self._fused.on_host
 
-    def _compute(self, kernel: Kernel, plan: Plan, total: _Totals) -> Step:
-        chip, work = self._chip, self._fused.work(kernel)
-        seconds, mxu_seconds = work.seconds(chip), work.mxu_seconds(chip)
-        main = next((op for op in kernel.ops if op.kind in MATMULS), kernel.root)
-        if main.kind == "ragged_dot":
-            self._note(self.assumed, "a ragged matmul's groups are equal", main)
-        total["mxu"] += mxu_seconds
-        total["memory"] += seconds - mxu_seconds
-        total["flops"] += work.flops
-        total["hbm_bytes"] += work.hbm_bytes
-        total[main.kind, main.source] += seconds
+    def _note_limits(self, kernel: Kernel) -> None:
+        root = kernel.root
+        if not is_modelled(root):
+            name = (
+                "a Pallas kernel with no cost_estimate"
+                if root.name == "tpu_custom_call"
+                else root.name
+            )
+            self.unpriced.append(_at(root, f"{name}, beyond reading and writing its arrays"))
+        pallas_cost = root.attributes.get("pallas_cost")
+        if pallas_cost is not None and pallas_cost.assumption:
+            self.assumed.append(_at(root, pallas_cost.assumption))
+        if kernel.matmul is not None and kernel.matmul.kind == "ragged_dot":
+            self.assumed.append(_at(kernel.matmul, "a ragged matmul's groups are equal"))
+
+    def _compute(self, kernel: Kernel, plan: Plan, total: _Totals) -> Stage:
+        work = self._fused.work(kernel)
+        seconds = work.seconds(self._chip)
+        mxu_seconds = work.mxu_seconds(self._chip)
+        hbm_seconds = work.hbm_bytes / self._chip.device_hbm_bytes_per_second
+        main = kernel.matmul or kernel.root
+        total.mxu_seconds += mxu_seconds
+        total.memory_seconds += seconds - mxu_seconds
+        total.flops += work.flops
+        total.hbm_bytes += work.hbm_bytes
+        total.op_seconds[main.kind, main.source] += seconds
         if work.padded_flops:
-            total["padding"] += mxu_seconds * (1 - work.flops / work.padded_flops)
-            total["starved"] += max(
-                work.hbm_bytes / chip.device_hbm_bytes_per_second - mxu_seconds, 0
-            )
+            total.padding_seconds += mxu_seconds * (1 - work.flops / work.padded_flops)
+            total.starved_seconds += max(hbm_seconds - mxu_seconds, 0)
+        prefetched_bytes = min(
+            self._movable_bytes(kernel, plan), work.hbm_bytes, self._prefetch_limit_bytes
+        )
+        return Stage(
+            resource=CORE,
+            seconds=seconds,
+            prefetch_seconds=seconds - work.seconds(self._chip, prefetched_bytes),
+            hbm_idle_seconds=seconds - hbm_seconds,
+        )
+
+    def _movable_bytes(self, kernel: Kernel, plan: Plan) -> float:
+        """HBM traffic that can move out of the kernel: reads of the block's inputs, and updates."""
         given = (t for t in kernel.inputs if t in plan.block.given and self._fused.in_hbm(t))
-        early_bytes = sum(tensor.size_bytes * kernel.shares[tensor] for tensor in given)
-        early_bytes += kernel.root.inputs[1].size_bytes if kernel.root.kind in UPDATES else 0
-        early_bytes = min(early_bytes, work.hbm_bytes, chip.vmem_bytes * VMEM_SHARE)
-        spare_seconds = seconds - work.hbm_bytes / chip.device_hbm_bytes_per_second
-        return Step(CORE, seconds, "", seconds - work.seconds(chip, early_bytes), spare_seconds)
+        size_bytes = sum(tensor.size_bytes * kernel.shares[tensor] for tensor in given)
+        if kernel.root.kind in UPDATES:
+            size_bytes += kernel.root.inputs[1].size_bytes
+        return size_bytes
 
-    def _collective(self, op: Op, total: _Totals) -> list[Step]:
-        links, tuning = self._links, self._chip.tuning
-        cost, route = self._collectives.price(op, links)
-        steps = [Step(route, cost.ici_seconds, "ici") if cost.ici_seconds else Step(None)]
-        if cost.dcn_rounds:
-            size_bytes = cost.dcn_bytes / tuning.dcn_efficiency  # as the NIC is held for
-            wire_seconds = size_bytes / links.dcn_device_bytes_per_second
-            stall_seconds = cost.dcn_rounds * (tuning.dcn_round_seconds + links.dcn_latency_seconds)
-            total.add(
-                {"dcn_bytes": size_bytes, "dcn_wire": wire_seconds, "dcn_stall": stall_seconds}
-            )
-            steps += [Step(CORE, stall_seconds), Step("dcn", wire_seconds, "dcn")]
-        total["ici_busy"] += cost.ici_seconds
-        name = f"{op.kind} over DCN" if cost.dcn_rounds else op.kind
-        total[name, op.source] += sum(step.seconds for step in steps)
-        return steps
 
-    def _control_flow(self, kernel: Kernel, known: loops.Known) -> _Totals:
-        op = kernel.root
-        if op.kind != "while":
-            branches = sorted((self.block(p, known) for p in kernel.plans), key=lambda t: t.seconds)
-            if branches[-1].seconds > branches[0].seconds:
-                self._note(self.assumed, "a conditional takes its slowest branch", op)
-            return branches[-1]
-        trips, inside = loops.trips(op, known), loops.invariants(op, known)
-        if trips.count is None:
-            self._note(self.unpriced, "all but one trip of a loop with no static bound", op)
-        elif not trips.exact:
-            self._note(self.assumed, f"a loop runs to its bound of {trips.count} trips", op)
-        total = _Totals()
-        for plan in kernel.plans:
-            total.add(self.block(plan, inside, 1 if trips.count is None else trips.count))
-        return total
-
-    def _note(self, notes: dict[str, None], text: str, op: Op) -> None:
-        notes[f"{text} ({op.source})" if op.source else text] = None
+def _at(op: Op, note: str) -> str:
+    return f"{note} ({op.source})" if op.source else note

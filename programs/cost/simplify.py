@@ -1,15 +1,15 @@
 """Rewrites Shardy's collectives as XLA would, and adds those that Shardy leaves out."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from byways.programs.cost.ir import Axis, Block, Op, Tensor
 
 _LINEAR = ("convert", "reshape", "transpose")  # a sum across devices may come after these
+_SHIFTING = ("slice", "concatenate", "pad", "reverse", "reduce_window", "convolution")
 
 
 def simplify(block: Block) -> Block:
@@ -31,24 +31,34 @@ def _merge_sums(ops: list[Op], block: Block) -> list[Op]:
         if op.kind == "broadcast_in_dim" and op.inputs[0].elements == 1:
             scalars.add(op.outputs[0])
         if sums and _commutes(op, sums, scalars):
-            partial, parts = replace(op.outputs[0]), {s.outputs[0]: s.inputs[0] for s in sums}
-            inputs = tuple(parts.get(tensor, tensor) for tensor in op.inputs)
-            issued.append(replace(op, inputs=inputs, outputs=(partial,)))
-            op = replace(sums[0], inputs=(partial,), outputs=op.outputs)
+            local, op = _sum_afterwards(op, sums)
+            issued.append(local)
         elif sums and op.kind == "all_slice":
             issued += _reduce_scatter(sums[0], op)
             continue
         else:
             issued += sums
-        result = op.outputs[0] if op.kind == "all_reduce" and "axes" in op.attributes else None
-        if result is not None and uses[result] == 1 and result not in block.results:
-            delayed[result] = op
+        is_sum = op.kind == "all_reduce" and "axes" in op.attributes
+        if is_sum and uses[op.outputs[0]] == 1 and op.outputs[0] not in block.results:
+            delayed[op.outputs[0]] = op
         else:
             issued.append(op)
     return issued
 
 
+def _sum_afterwards(op: Op, sums: list[Op]) -> tuple[Op, Op]:
+    """`op` on each device's partial values, and the one all-reduce that then gives its result."""
+    partials = {total.outputs[0]: total.inputs[0] for total in sums}
+    inputs = tuple(partials.get(tensor, tensor) for tensor in op.inputs)
+    partial_result = replace(op.outputs[0])
+    return (
+        replace(op, inputs=inputs, outputs=(partial_result,)),
+        replace(sums[0], inputs=(partial_result,), outputs=op.outputs),
+    )
+
+
 def _commutes(op: Op, sums: list[Op], scalars: set[Tensor]) -> bool:
+    """Whether `op` gives the same result if `sums` come after it, and they get no larger."""
     if op.kind == "multiply":
         return not scalars.isdisjoint(op.inputs)
     if op.kind == "add":
@@ -63,75 +73,84 @@ def _reduce_scatter(total: Op, cut: Op) -> list[Op]:
     result = cut.outputs[0]
     uncut = set(cut.attributes["axes"]) - set(both)
     sharding = tuple(tuple(a for a in axes if a not in uncut) for axes in result.sharding)
-    scattered, sliced = replace(result, sharding=sharding), replace(result)
+    scattered = replace(result, sharding=sharding)
+    sliced = replace(result)
+
+    def along(axes: tuple[Axis, ...], kind: str, operand: Tensor, output: Tensor) -> Op:
+        return Op(
+            kind if axes else "view", (operand,), (output,), {"axes": axes}, source=total.source
+        )
+
     return [
-        Op(
-            "reduce_scatter" if both else "view",
-            total.inputs,
-            (scattered,),
-            {"axes": both},
-            (),
-            total.source,
-        ),
+        along(both, "reduce_scatter", total.inputs[0], scattered),
         replace(cut, kind="all_slice" if uncut else "view", inputs=(scattered,), outputs=(sliced,)),
-        Op(
-            "all_reduce" if rest else "view", (sliced,), (result,), {"axes": rest}, (), total.source
-        ),
+        along(rest, "all_reduce", sliced, result),
     ]
 
 
+@dataclass(frozen=True)
+class _Window:
+    """Along one dimension, result[i] reads `size` indices from operand[offset + stride * i] on."""
+
+    offset: int = 0
+    stride: int = 1
+    size: int = 1
+
+
 def _with_halos(op: Op) -> Iterator[Op]:
-    inputs = list(op.inputs)
-    for index, dimension, rows in _missing_rows(op):
-        tensor = inputs[index]
-        size_bytes = tensor.size_bytes * rows / tensor.shape[dimension]
-        found = {"axes": tensor.sharding[dimension], "size_bytes": size_bytes}
-        inputs[index] = replace(tensor)
-        yield Op("halo", (tensor,), (inputs[index],), found, (), op.source)
-    yield replace(op, inputs=tuple(inputs)) if inputs != list(op.inputs) else op
-
-
-def _missing_rows(op: Op) -> Iterator[tuple[int, int, int]]:
-    """(operand, dimension, the most indices along it that a device needs from others)."""
-    if op.kind not in ("slice", "concatenate", "pad", "reduce_window", "reverse", "convolution"):
+    """`op`, after the exchanges that fetch what it reads from other devices' shards."""
+    if op.kind not in _SHIFTING:
+        yield op
         return
-    found, result, before = op.attributes, op.outputs[0], 0
-    for index, tensor in enumerate(op.inputs if op.kind == "concatenate" else op.inputs[:1]):
-        for dim, axes in enumerate(tensor.sharding):
-            offset, stride, window = 0, 1, 1  # result[i] starts at tensor[offset + stride * i]
-            if op.kind == "slice":
-                offset, stride = found["start_indices"][dim], found["strides"][dim]
-            elif op.kind == "pad":
-                offset = -found["edge_padding_low"][dim]
-            elif op.kind == "concatenate" and dim == found["dimension"]:
-                offset, before = -before, before + tensor.global_shape[dim]
-            elif op.kind == "reverse" and dim in found["dimensions"]:
-                offset, stride = tensor.global_shape[dim] - 1, -1
-            elif op.kind in ("reduce_window", "convolution"):
-                window = found["window_dimensions"][dim]
-                stride = (
-                    found.get("window_strides", (1,) * (dim + 1))[dim]
-                    if op.kind != "convolution"
-                    else 1
-                )
-                offset = -(window - 1) if op.kind != "convolution" else -(window // 2)
-            if axes and tensor.elements and (offset, stride, window) != (0, 1, 1):
-                rows = _most_missing(tensor, result.shape[dim], dim, axes, offset, stride, window)
-                if rows:
-                    yield index, dim, rows
+    inputs = list(op.inputs)
+    for index in range(len(inputs) if op.kind == "concatenate" else 1):
+        for dim, axes in enumerate(op.inputs[index].sharding):
+            tensor = inputs[index]
+            if not axes or not tensor.elements:
+                continue
+            rows = _missing_rows(tensor, op.outputs[0], dim, _window(op, index, dim))
+            if rows:
+                inputs[index] = replace(tensor)
+                attributes = {
+                    "axes": axes,
+                    "size_bytes": tensor.size_bytes * rows / tensor.shape[dim],
+                }
+                yield Op("halo", (tensor,), (inputs[index],), attributes, source=op.source)
+    yield replace(op, inputs=tuple(inputs))
 
 
-def _most_missing(
-    tensor: Tensor,
-    made: int,
-    dim: int,
-    axes: tuple[Axis, ...],
-    offset: int,
-    stride: int,
-    window: int,
-) -> int:
-    shard, held = np.arange(math.prod(axis.size for axis in axes)), tensor.shape[dim]
-    ends = offset + stride * np.array([shard * made, (shard + 1) * made - 1])
-    low, high = np.clip([ends.min(axis=0), ends.max(axis=0) + window], 0, tensor.global_shape[dim])
-    own = np.minimum(high, (shard + 1) * held) - np.maximum(low, shard * held)
+def _window(op: Op, operand: int, dim: int) -> _Window:
+    attributes = op.attributes
+    match op.kind:
+        case "slice":
+            return _Window(
+                offset=attributes["start_indices"][dim], stride=attributes["strides"][dim]
+            )
+        case "pad":
+            return _Window(offset=-attributes["edge_padding_low"][dim])
+        case "concatenate" if dim == attributes["dimension"]:
+            return _Window(offset=-sum(tensor.global_shape[dim] for tensor in op.inputs[:operand]))
+        case "reverse" if dim in attributes["dimensions"]:
+            return _Window(offset=op.inputs[0].global_shape[dim] - 1, stride=-1)
+        case "reduce_window":  # taken to look back, as a cumulative sum does
+            size = attributes["window_dimensions"][dim]
+            stride = attributes["window_strides"][dim] if "window_strides" in attributes else 1
+            return _Window(offset=1 - size, stride=stride, size=size)
+        case "convolution":  # taken to be centred
+            size = attributes["window_dimensions"][dim]
+            return _Window(offset=-(size // 2), size=size)
+    return _Window()
+
+
+def _missing_rows(operand: Tensor, result: Tensor, dim: int, window: _Window) -> int:
+    """The most indices along `dim` that any device needs from the others."""
+    if window == _Window():
+        return 0
+    shards = np.arange(operand.grid[dim])
+    made = result.shape[dim]
+    held = operand.shape[dim]
+    starts = window.offset + window.stride * np.array([shards * made, (shards + 1) * made - 1])
+    needed = [starts.min(axis=0), starts.max(axis=0) + window.size]
+    low, high = np.clip(needed, 0, operand.global_shape[dim])
+    own = np.minimum(high, (shards + 1) * held) - np.maximum(low, shards * held)
     return int((high - low - np.maximum(own, 0)).max())

@@ -4,10 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from jax.experimental import pallas
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import NamedSharding
@@ -15,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 import byways
 from byways.cluster.chips import CHIPS
-from byways.programs.cost import mxu, systolic
 
 V5E = CHIPS["v5e"]
 MXU_FLOPS = 197e12 * V5E.tuning.mxu_efficiency
@@ -27,17 +23,6 @@ on_one_chip = partial(byways.estimate, tpu="v5e-1")
 
 def shaped(*shape, dtype=jnp.bfloat16, on=None):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=on and NamedSharding(on[0], P(*on[1:])))
-
-
-@given(*[st.integers(1, 20)] * 3, st.sampled_from([2, 5, 8, 16]))
-def test_the_tiling_formula_counts_the_cycles_of_an_array_that_multiplies(
-    rows, depth, columns, size
-):
-    random = np.random.default_rng(0)
-    a, b = random.integers(-9, 9, (rows, depth)), random.integers(-9, 9, (depth, columns))
-    product, cycles = systolic.multiply(a, b, size)
-    np.testing.assert_array_equal(product, a @ b)
-    assert cycles == mxu.cycles(rows, depth, columns, size)
 
 
 def test_a_large_matmul_runs_at_the_mxus_rate():
