@@ -4,7 +4,8 @@ from published import microbenchmarks, summarize, training_runs
 
 from byways.programs.cost.capacity import verdict
 
-runs, micro = training_runs(), microbenchmarks()
+runs = training_runs()
+micro = microbenchmarks()
 errors = {case.id: case.seconds() / case.measured_seconds - 1 for case in runs + micro}
 
 print("| Measurements | Rows | Mean error | Worst |\n|---|---|---|---|")

@@ -4,7 +4,7 @@ It minimizes squared log errors, damped beyond 10%, plus a pull towards `PRIORS`
 with no data for a constant keeps the assumed value.
 """
 
-from dataclasses import astuple, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 
 import numpy as np
 from published import Case, microbenchmarks, summarize, training_runs
@@ -13,28 +13,70 @@ from scipy.optimize import least_squares
 from byways.cluster.calibration import Tuning
 
 NAMES = [field.name for field in fields(Tuning)]
-PER_CHIP = 5  # the first fields
-SHARES = [name for name in NAMES if name.endswith("efficiency") or name == "overlap"]
+PER_CHIP = [
+    "mxu_efficiency",
+    "vector_ops_per_second",
+    "overlap",
+    "collective_start_seconds",
+    "hbm_efficiency",
+]
+SHARED = [name for name in NAMES if name not in PER_CHIP]
+FRACTIONS = [name for name in NAMES if name.endswith("efficiency") or name == "overlap"]
 
 # Vector rates: 8 x 128 lanes, by assumed ALUs and clocks.
 VECTOR = {"v4": 4.3e12, "v5e": 6.1e12, "v5p": 1.4e13, "v6e": 7.2e12, "tpu7x": 9e12}
-ASSUMED = Tuning(0.85, 1e13, 0.9, 2e-6, 0.85, 0.85, 1e-8, 0.95, 0.75, 0.33, 5e-4)
+ASSUMED = Tuning(
+    mxu_efficiency=0.85,
+    vector_ops_per_second=1e13,
+    overlap=0.9,
+    collective_start_seconds=2e-6,
+    hbm_efficiency=0.85,
+    narrow_efficiency=0.85,
+    gather_row_seconds=1e-8,
+    ici_efficiency=0.95,
+    reduce_efficiency=0.75,
+    dcn_efficiency=0.33,
+    dcn_round_seconds=5e-4,
+)
 PRIORS = {chip: replace(ASSUMED, vector_ops_per_second=rate) for chip, rate in VECTOR.items()}
 
-# A parameter is the log of a constant's ratio to its prior.
-PARAMETERS = [(chip, name) for chip in PRIORS for name in NAMES[:PER_CHIP]]
-PARAMETERS += [(None, name) for name in NAMES[PER_CHIP:]]
-_PULL = {"hbm_efficiency": 1.0, "vector_ops_per_second": 0.2, "overlap": 0.5}
-PULLS = np.array([_PULL.get(name, 0.3 if name in SHARES else 0.04) for _, name in PARAMETERS])
-CEILINGS = [-np.log(getattr(ASSUMED, n)) if n in SHARES else np.inf for _, n in PARAMETERS]
+STEP = -0.02  # of a parameter, to measure a slope; downwards, since fractions stop at 1
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One unknown of the fit. Its value is the log of a constant's ratio to its prior."""
+
+    name: str
+    chip: str | None  # None: it is shared by all chips
+
+    def applies_to(self, chip: str) -> bool:
+        return self.chip in (chip, None)
+
+    @property
+    def pull(self) -> float:
+        """How strongly it is held to its prior."""
+        own = {"hbm_efficiency": 1.0, "vector_ops_per_second": 0.2, "overlap": 0.5}
+        return own.get(self.name, 0.3 if self.name in FRACTIONS else 0.04)
+
+    @property
+    def ceiling(self) -> float:
+        return -np.log(getattr(ASSUMED, self.name)) if self.name in FRACTIONS else np.inf
+
+
+PARAMETERS = [Parameter(name, chip) for chip in PRIORS for name in PER_CHIP]
+PARAMETERS += [Parameter(name, chip=None) for name in SHARED]
+PULLS = np.array([parameter.pull for parameter in PARAMETERS])
+CEILINGS = np.array([parameter.ceiling for parameter in PARAMETERS])
 
 
 def tunings(parameters: np.ndarray) -> dict[str, Tuning]:
     def of(chip: str) -> Tuning:
-        mine = [
-            x for (owner, _), x in zip(PARAMETERS, parameters, strict=True) if owner in (chip, None)
-        ]
-        return Tuning(*(np.array(astuple(PRIORS[chip])) * np.exp(mine)).tolist())
+        constants = asdict(PRIORS[chip])
+        for parameter, ratio in zip(PARAMETERS, np.exp(parameters).tolist(), strict=True):
+            if parameter.applies_to(chip):
+                constants[parameter.name] *= ratio
+        return Tuning(**constants)
 
     return {chip: of(chip) for chip in PRIORS}
 
@@ -46,13 +88,14 @@ def log_errors(cases: list[Case], parameters: np.ndarray) -> np.ndarray:
 
 def slopes(cases: list[Case], parameters: np.ndarray) -> np.ndarray:
     """A case depends on one chip, so one step measures a constant's slope for all chips."""
-    errors, result = log_errors(cases, parameters), np.zeros((len(cases), len(parameters)))
+    errors = log_errors(cases, parameters)
+    result = np.zeros((len(cases), len(parameters)))
     for name in NAMES:
-        step = np.array([-0.02 * (other == name) for _, other in PARAMETERS])
-        slope = (log_errors(cases, parameters + step) - errors) / -0.02
+        step = np.array([STEP if parameter.name == name else 0 for parameter in PARAMETERS])
+        slope = (log_errors(cases, parameters + step) - errors) / STEP
         for column in np.flatnonzero(step):
-            mine = [PARAMETERS[column][0] in (case.fleet.chip.name, None) for case in cases]
-            result[:, column] = slope * mine
+            affected = [PARAMETERS[column].applies_to(case.fleet.chip.name) for case in cases]
+            result[affected, column] = slope[affected]
     return result
 
 
@@ -62,34 +105,44 @@ def weights(cases: list[Case]) -> np.ndarray:
     return np.array([(2 if key[0] == "training" else 1) * sets.count(key) ** -0.25 for key in sets])
 
 
-def fit(cases: list[Case], start: np.ndarray, rounds: int) -> np.ndarray:
-    """Gauss-Newton: each round solves the problem as linearized at the last answer."""
-    parameters, weight = start, weights(cases)
+def improve(cases: list[Case], start: np.ndarray) -> np.ndarray:
+    """Solves the problem as linearized at `start`. Pricing is too slow for the solver to call."""
+    errors = log_errors(cases, start)
+    slope = slopes(cases, start)
+    weight = weights(cases)
+
+    def residuals(x: np.ndarray) -> np.ndarray:
+        return np.concatenate([weight * (errors + slope @ (x - start)), PULLS * x])
+
+    bounds = start - 0.7, np.minimum(start + 0.7, CEILINGS)
+    return least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1).x
+
+
+def fit(cases: list[Case], rounds: int) -> np.ndarray:
+    """Gauss-Newton, from the priors."""
+    parameters = np.zeros(len(PARAMETERS))
     for _ in range(rounds):
-        errors, slope, at = log_errors(cases, parameters), slopes(cases, parameters), parameters
-
-        def residuals(x: np.ndarray, errors=errors, slope=slope, at=at) -> np.ndarray:
-            return np.concatenate([weight * (errors + slope @ (x - at)), PULLS * x])
-
-        bounds = at - 0.7, np.minimum(at + 0.7, CEILINGS)
-        parameters = least_squares(residuals, at, bounds=bounds, loss="soft_l1", f_scale=0.1).x
+        parameters = improve(cases, parameters)
     return parameters
+
+
+def print_constants(fitted: dict[str, Tuning]) -> None:
+    """As `calibration.py` writes them."""
+    for chip, tuning in fitted.items():
+        own = ", ".join(f"{name}={getattr(tuning, name):.3g}" for name in PER_CHIP)
+        print(f'"{chip}": Tuning({own}),')
+    for name in SHARED:
+        print(f"{name}: float = {getattr(fitted['v4'], name):.3g}")
 
 
 def main() -> None:
     runs = training_runs()
     cases = runs + microbenchmarks()
-    fitted = fit(cases, np.zeros(len(PARAMETERS)), rounds=5)
-    for chip, tuning in tunings(fitted).items():
-        print(f'"{chip}": Tuning({", ".join(f"{x:.3g}" for x in astuple(tuning)[:PER_CHIP])}),')
-    for name in NAMES[PER_CHIP:]:
-        print(f"{name}: float = {getattr(tunings(fitted)['v4'], name):.3g}")
+    print_constants(tunings(fit(cases, rounds=5)))
     print("| Family left out | Rows | Mean error | Worst |\n|---|---|---|---|", flush=True)
     held_out = []
     for family in sorted({run.family for run in runs}):
-        rest = fit(
-            [case for case in cases if case.family != family], np.zeros(len(fitted)), rounds=3
-        )
+        rest = fit([case for case in cases if case.family != family], rounds=3)
         errors = np.expm1(log_errors([run for run in runs if run.family == family], rest)).tolist()
         held_out += errors
         print(f"| {family} | {summarize(errors)} |", flush=True)

@@ -54,7 +54,7 @@ def convolution_gradient(mesh):
         for kernel in kernels:
             layout = ("NHWC", "HWIO", "NHWC")
             x = jax.nn.relu(
-                jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout)
+                jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
             )
         return jnp.mean(x.astype(jnp.float32) ** 2)
 
@@ -66,7 +66,9 @@ def convolution_gradient(mesh):
 
 def recurrent_gradient(mesh):
     def loss(weight, inputs):
-        step = lambda h, x: (jnp.tanh(h @ weight + x), None)  # noqa: E731
+        def step(state, x):
+            return jnp.tanh(state @ weight + x), None
+
         return jax.lax.scan(step, inputs[0], inputs)[0].astype(jnp.float32).sum()
 
     return jax.jit(jax.grad(loss)), (
@@ -79,7 +81,11 @@ def programs():
     """Each one's name, slice type, mesh, and a function from a mesh to the program."""
     for name, text in WORKLOADS.items():
         settings = dict(pair.split("=") for pair in text.split())
-        ici = {key[4:]: settings.pop(key) for key in list(settings) if key.startswith("ici.")}
+        ici = {
+            key.removeprefix("ici."): settings.pop(key)
+            for key in list(settings)
+            if key.startswith("ici.")
+        }
         job = inputs.make_workload({**settings, "ici": ici or None})
         yield name, settings["tpu"], job.mesh(), job.function
     others = {"MLP": mlp_gradient, "CNN": convolution_gradient, "RNN": recurrent_gradient}
@@ -88,9 +94,8 @@ def programs():
 
 
 def compiler_bytes(tpu, mesh, build):
-    return tpu_compiler.compiled_memory(
-        *build(tpu_compiler.compiler_mesh(make_fleet(tpu, 1), mesh))
-    ).peak_bytes
+    function, arguments = build(tpu_compiler.compiler_mesh(make_fleet(tpu, 1), mesh))
+    return tpu_compiler.compiled_memory(function, arguments).peak_bytes
 
 
 def main():
@@ -99,11 +104,8 @@ def main():
         function, arguments = build(mesh)
         ours = byways.estimate(function, *arguments, tpu=tpu).hbm_peak_bytes
         theirs = compiler_bytes(tpu, mesh, build)
-        print(
-            f"| {name} | {tpu} | {ours / GIB:.2f} | {theirs / GIB:.2f} | {ours / theirs - 1:+.1%} "
-            "|",
-            flush=True,
-        )
+        figures = f"{ours / GIB:.2f} | {theirs / GIB:.2f} | {ours / theirs - 1:+.1%}"
+        print(f"| {name} | {tpu} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@ from byways.cluster.config.schema import NetworkConfig
 OPTIONS = "--shapes-only --set ray.max_host_processes=1"
 JOB = "--model pathways-3b --seq-len 1024 --steps 1"
 
+# The paper's thousands of tokens a second.
+PAPER_SPMD = 125.7
+PAPER_PIPELINED = {4: 133.7, 8: 132.7, 16: 131.4}  # by stages
+
 
 def step_seconds(demo, fleet, job):
     return summary_of(f"demo {demo} {fleet} {OPTIONS} -- {job}")["step_seconds"]
@@ -31,11 +35,11 @@ def spmd_seconds(**ici):
 print("| Experiment | Ours | The paper's |\n|---|---|---|")
 baselines = {"FSDP": spmd_seconds(fsdp=64), "8-way tensor parallel": spmd_seconds(fsdp=8, tp=8)}
 seconds = {}
-for stages, tokens in ((4, 133.7), (8, 132.7), (16, 131.4)):
+for stages, tokens in PAPER_PIPELINED.items():
     seconds[stages] = pipelined(stages)
     for name, spmd in baselines.items():
-        show(f"{stages} stages over {name} SPMD", spmd / seconds[stages], tokens / 125.7)
-islands = pipelined(16, "--tpu v5e-16 --slices 4", 4)
+        show(f"{stages} stages over {name} SPMD", spmd / seconds[stages], tokens / PAPER_SPMD)
+islands = pipelined(16, "--tpu v5e-16 --slices 4", slices=4)
 show("16 stages on four islands over one island", seconds[16] / islands, 1)
 
 large = "--model llama3.1-70b --seq-len 2048 --batch-per-device 4 --steps 1"

@@ -32,15 +32,17 @@ DATA = Path(__file__).parent / "data"
 HOST_TIMING_SECONDS = 115e-6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Case:
+    """One measurement, and a way to predict it under any tuning."""
+
     id: str
     group: str
-    family: str  # of its model, if it has one
+    family: str = ""  # of its model, if it has one
     fleet: Fleet
     measured_seconds: float
     price: Callable[[Tuning], Price]
-    extra_seconds: float = 0
+    extra_seconds: float = 0  # that the way of measuring adds
 
     def seconds(self, tuning: Tuning | None = None) -> float:
         return self.price(tuning or self.fleet.chip.tuning).seconds + self.extra_seconds
@@ -61,8 +63,9 @@ def _pricer(
 
 
 def _of_workload(name: str, group: str, family: str, job: Workload, seconds: float) -> Case:
+    price = _pricer(job.fleet, *job.function(job.mesh()))
     return Case(
-        name, group, family, job.fleet, seconds, _pricer(job.fleet, *job.function(job.mesh()))
+        id=name, group=group, family=family, fleet=job.fleet, measured_seconds=seconds, price=price
     )
 
 
@@ -93,22 +96,29 @@ def _matmul(row: dict[str, str], value: float) -> Case:
     m, k, n = map(int, row["shape_or_bytes"].split("x"))
     given, made = (jnp.int8, jnp.int32) if row["dtype"] == "int8" else (jnp.bfloat16,) * 2
     shapes = jax.ShapeDtypeStruct((m, k), given), jax.ShapeDtypeStruct((k, n), given)
-    fleet, seconds = (
-        _one_device(row),
-        value / 1e6 if row["unit"] == "us" else 2 * m * k * n / value / 1e12,
+    fleet = _one_device(row)
+    seconds = value / 1e6 if row["unit"] == "us" else 2 * m * k * n / value / 1e12
+    price = _pricer(
+        fleet, lambda a, b: jnp.dot(a, b, preferred_element_type=made), shapes, devices=(0,)
     )
-    price = _pricer(fleet, lambda a, b: jnp.dot(a, b, preferred_element_type=made), shapes, (0,))
+    extra_seconds = HOST_TIMING_SECONDS if "host" in row["id"] else 0
     return Case(
-        row["id"], "matmul", "", fleet, seconds, price, HOST_TIMING_SECONDS * ("host" in row["id"])
+        id=row["id"],
+        group="matmul",
+        fleet=fleet,
+        measured_seconds=seconds,
+        price=price,
+        extra_seconds=extra_seconds,
     )
 
 
 def _copy(row: dict[str, str], gb_per_second: float) -> Case:
-    size_bytes, fleet = int(row["shape_or_bytes"]), _one_device(row)
-    price = _pricer(
-        fleet, jnp.negative, (jax.ShapeDtypeStruct((size_bytes // 2048, 1024), jnp.bfloat16),), (0,)
-    )
-    return Case(row["id"], "copy", "", fleet, 2 * size_bytes / gb_per_second / 1e9, price)
+    size_bytes = int(row["shape_or_bytes"])
+    fleet = _one_device(row)
+    array = jax.ShapeDtypeStruct((size_bytes // 2048, 1024), jnp.bfloat16)
+    price = _pricer(fleet, jnp.negative, (array,), devices=(0,))
+    seconds = 2 * size_bytes / gb_per_second / 1e9  # read, and written
+    return Case(id=row["id"], group="copy", fleet=fleet, measured_seconds=seconds, price=price)
 
 
 def _collective(
@@ -125,7 +135,9 @@ def _collective(
     shape = (groups.size, shard_bytes // 256, 128)
     shards = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh, spec))
     price = _pricer(fleet, function, (shards,), tuple(groups.ravel().tolist()))
-    return Case(row["id"], "collective", "", fleet, seconds, price)
+    return Case(
+        id=row["id"], group="collective", fleet=fleet, measured_seconds=seconds, price=price
+    )
 
 
 def _gather(row: dict[str, str], value: float) -> Case:
@@ -135,7 +147,8 @@ def _gather(row: dict[str, str], value: float) -> Case:
     keys = fleet.coords_of(ids)[:, 0] if row["chip"] == "v5e" else 2 * fleet.host_of(ids) + ids % 2
     groups = np.argsort(keys, kind="stable").reshape(len(set(keys)), -1)
     if row["unit"] == "us":
-        shard_bytes, seconds = int(row["shape_or_bytes"]), value / 1e6
+        shard_bytes = int(row["shape_or_bytes"])
+        seconds = value / 1e6
     else:  # a share of both links' rate, for large sizes
         shard_bytes = 2**22
         seconds = shard_bytes * (groups.shape[1] - 1) / (2 * 45e9 * value)
@@ -147,7 +160,8 @@ def _gather(row: dict[str, str], value: float) -> Case:
 def _reduce(row: dict[str, str], gb_per_second: float) -> Case:
     """The source does not say how many slices its DCN row used. Two are assumed."""
     slices = 2 if row["op"] == "all_reduce_dcn" else 1
-    fleet, size_bytes = Fleet(parse_slice("v6e-256"), slices), int(row["shape_or_bytes"]) // slices
+    fleet = Fleet(parse_slice("v6e-256"), slices)
+    size_bytes = int(row["shape_or_bytes"]) // slices
     ids = np.arange(fleet.devices).reshape(slices, -1)
     groups = ids.T if slices > 1 else ids
     seconds = 2 * size_bytes * (1 - 1 / groups.shape[1]) / gb_per_second / 1e9

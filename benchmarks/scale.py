@@ -19,7 +19,8 @@ with tempfile.TemporaryDirectory() as folder:
             [*BYWAYS, "estimate", "job.yaml"], cwd=folder, stdout=subprocess.DEVNULL
         )
         _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
+        if status != 0:
+            raise SystemExit(f"byways estimate failed on {job}")
         seconds = time.monotonic() - start
         first_seconds = first_seconds or seconds
         print(

@@ -226,7 +226,7 @@ class Chunk:
         dx, grads["layers"] = lax.scan(
             step, dy, (kept.layer_inputs, weights["layers"]), reverse=True
         )
-        if self.is_first:
+        if kept.tokens is not None:
             _, pull_back = jax.vjp(partial(transformer.embed, model, tokens=kept.tokens), outer)
             grads["embedding"] = pull_back(dx)[0]["embedding"]
         sums = jax.tree.map(jnp.add, sums, Sums(grads, loss))
@@ -338,9 +338,8 @@ def train(options: argparse.Namespace) -> None:
     unit = microbatches * meshes[0].size
     batch = options.batch or unit
     if batch % unit:
-        raise SystemExit(
-            f"--batch {batch} is not a multiple of {unit}; valid is {math.ceil(batch / unit) * unit}"
-        )
+        valid = math.ceil(batch / unit) * unit
+        raise SystemExit(f"--batch {batch} is not a multiple of {unit}; valid is {valid}")
 
     states = [chunk.init(np.array([0, i], np.uint32)) for i, chunk in enumerate(chunks)]
     jax.block_until_ready(states)

@@ -5,8 +5,9 @@ then has the same share of the causal triangle.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from byways.programs.models.model import BATCH, Model
 
 _BLOCK = 1024  # of queries and of keys, so that a block of scores fits in VMEM
-_MASKED = -1e30
+MASKED = -1e30  # the score of a key that a query may not see
 
 
 def stripe(x: Array, stripes: int) -> Array:
@@ -30,13 +31,15 @@ def _dense(q: Array, k: Array, v: Array, visible: Array) -> Array:
     """`visible` is [batch or 1, queries, keys]."""
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k) * q.shape[3] ** -0.5
-    scores = jnp.where(visible[:, None, None], scores.astype(jnp.float32), _MASKED)
+    scores = jnp.where(visible[:, None, None], scores.astype(jnp.float32), MASKED)
     weights = jax.nn.softmax(scores).astype(v.dtype)
     return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape)
 
 
 def causal_attention(model: Model, q: Array, k: Array, v: Array) -> Array:
-    stripes, spec = model.size("context"), model.spec(BATCH, "context", "tp")
+    """Attention over whole sequences, on each device's own heads and queries."""
+    stripes = model.size("context")
+    spec = model.spec(BATCH, "context", "tp")
     if (copies := model.size("tp") // k.shape[2]) > 1:  # so that each device has a head
         k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
 
@@ -52,8 +55,10 @@ def causal_attention(model: Model, q: Array, k: Array, v: Array) -> Array:
             positions = jnp.arange(q.shape[1]) * stripes + offset
             out = _dense(q, k, v, (positions[:, None] >= jnp.arange(k.shape[1]))[None])
             return checkpoint_name(out, "context")  # type: ignore[no-any-return]
-        rows = [x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (q, k, v)]
-        out = _blockwise(rows[0] * q.shape[3] ** -0.5, *rows[1:], jnp.int32(offset), stripes)
+        q_rows, k_rows, v_rows = (
+            x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (q, k, v)
+        )
+        out = _blockwise(q_rows * q.shape[3] ** -0.5, k_rows, v_rows, jnp.int32(offset), stripes)
         return out.reshape(len(q), -1, *out.shape[1:]).swapaxes(1, 2)
 
     attend = jax.shard_map(local, mesh=model.mesh, in_specs=spec, out_specs=spec, check_vma=False)
@@ -61,48 +66,63 @@ def causal_attention(model: Model, q: Array, k: Array, v: Array) -> Array:
     return result
 
 
-class _Blocks:
-    """The blocks of scores that the mask leaves, in arrays of [batch x heads, length, head_dim]."""
+class _Block(NamedTuple):
+    """Some consecutive positions of one head, in an array of [batch x heads, length, ...]."""
+
+    head: Array
+    start: Array
+    size: int
+
+    def read(self, x: Array) -> Array:
+        corner = (self.head, self.start, 0)[: x.ndim]
+        shape = (1, self.size, *x.shape[2:])
+        return lax.dynamic_slice(x, corner, shape, allow_negative_indices=False)[0]
+
+    def write(self, x: Array, values: Array) -> Array:
+        corner = (self.head, self.start, 0)[: x.ndim]
+        return lax.dynamic_update_slice(x, values[None], corner, allow_negative_indices=False)
+
+
+class _CausalGrid:
+    """The pairs of a block of queries and a block of keys that the causal mask leaves."""
 
     def __init__(self, q: Array, k: Array, offset: Array, stripes: int) -> None:
-        self._offset, self._stripes, self._group = offset, stripes, len(q) // len(k)
-        self._queries, self._keys = (
-            n if n <= _BLOCK else math.gcd(n, _BLOCK) for n in (q.shape[1], k.shape[1])
-        )
-        starts = np.mgrid[: q.shape[1] : self._queries, : k.shape[1] : self._keys].reshape(2, -1)
-        self._starts = starts[:, starts[1] < (starts[0] + self._queries) * stripes].astype(np.int32)
+        self._offset = offset
+        self._stripes = stripes
         self._heads = len(q)
+        self._heads_per_kv_head = len(q) // len(k)
+        self._query_size = _block_size(q.shape[1])
+        self._key_size = _block_size(k.shape[1])
+        starts = np.mgrid[: q.shape[1] : self._query_size, : k.shape[1] : self._key_size]
+        query_starts, key_starts = starts
+        visible = key_starts < (query_starts + self._query_size) * stripes
+        self._starts = starts[:, visible].astype(np.int32)
 
-    def loop(self, visit: Any, state: Any) -> Any:
-        """Calls `visit(state, where the queries are, where the keys are)` for each block."""
+    def loop(self, visit: Callable[[Any, _Block, _Block], Any], state: Any) -> Any:
+        """Passes `state` through `visit(state, queries, keys)` for each pair."""
         per_head = self._starts.shape[1]
 
         def step(carry: Any) -> Any:
             i, state = carry
-            head, starts = lax.div(i, per_head), jnp.asarray(self._starts)[:, lax.rem(i, per_head)]
-            keys = (lax.div(head, self._group), starts[1], self._keys)
-            return i + 1, visit(state, (head, starts[0], self._queries), keys)
+            head = lax.div(i, per_head)
+            starts = jnp.asarray(self._starts)[:, lax.rem(i, per_head)]
+            keys = _Block(lax.div(head, self._heads_per_kv_head), starts[1], self._key_size)
+            return i + 1, visit(state, _Block(head, starts[0], self._query_size), keys)
 
         # Not a scan, out of which JAX would hoist every block's mask and keep them all.
-        return lax.while_loop(lambda c: c[0] < self._heads * per_head, step, (jnp.int32(0), state))[
-            1
-        ]
+        pairs = self._heads * per_head
+        _, state = lax.while_loop(lambda carry: carry[0] < pairs, step, (jnp.int32(0), state))
+        return state
 
-    def scores(self, q: Array, k: Array, queries: Any, keys: Any) -> Array:
-        positions = (queries[1] + jnp.arange(len(q))) * self._stripes + self._offset
-        visible = positions[:, None] >= keys[1] + jnp.arange(len(k))
-        return jnp.where(visible, _dot(q, k.T), _MASKED)
-
-
-def _get(x: Array, where: Any) -> Array:
-    head, start, size = where
-    corner = (head, start, 0)[: x.ndim]
-    return lax.dynamic_slice(x, corner, (1, size, *x.shape[2:]), allow_negative_indices=False)[0]
+    def scores(self, q: Array, k: Array, queries: _Block, keys: _Block) -> Array:
+        """The masked scores of one pair, whose values are `q` and `k`."""
+        positions = (queries.start + jnp.arange(len(q))) * self._stripes + self._offset
+        visible = positions[:, None] >= keys.start + jnp.arange(len(k))
+        return jnp.where(visible, _dot(q, k.T), MASKED)
 
 
-def _set(x: Array, where: Any, block: Array) -> Array:
-    corner = (*where[:2], 0)[: x.ndim]
-    return lax.dynamic_update_slice(x, block[None], corner, allow_negative_indices=False)
+def _block_size(length: int) -> int:
+    return length if length <= _BLOCK else math.gcd(length, _BLOCK)
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -116,40 +136,43 @@ def _blockwise(q: Array, k: Array, v: Array, offset: Array, stripes: int) -> Arr
 
 
 def _forward(q: Array, k: Array, v: Array, offset: Array, stripes: int) -> tuple[Array, Any]:
-    blocks = _Blocks(q, k, offset, stripes)
+    grid = _CausalGrid(q, k, offset, stripes)
 
-    def visit(state: Any, queries: Any, keys: Any) -> Any:
-        out, log_sum = (_get(x, queries) for x in state)
-        scores = blocks.scores(_get(q, queries), _get(k, keys), queries, keys)
+    def visit(state: Any, queries: _Block, keys: _Block) -> Any:
+        out, log_sum = (queries.read(x) for x in state)
+        scores = grid.scores(queries.read(q), keys.read(k), queries, keys)
         peak = jnp.maximum(log_sum, scores.max(axis=1))
-        weights, earlier = jnp.exp(scores - peak[:, None]), jnp.exp(log_sum - peak)
+        weights = jnp.exp(scores - peak[:, None])
+        earlier = jnp.exp(log_sum - peak)
         total = earlier + weights.sum(axis=1)
-        out = (earlier[:, None] * out + _dot(weights, _get(v, keys))) * (1 / total)[:, None]
-        return _set(state[0], queries, out.astype(q.dtype)), _set(
-            state[1], queries, peak + jnp.log(total)
+        out = (earlier[:, None] * out + _dot(weights, keys.read(v))) * (1 / total)[:, None]
+        outs, log_sums = state
+        return queries.write(outs, out.astype(q.dtype)), queries.write(
+            log_sums, peak + jnp.log(total)
         )
 
-    state = blocks.loop(visit, (jnp.zeros_like(q), jnp.full(q.shape[:2], _MASKED, jnp.float32)))
+    state = grid.loop(visit, (jnp.zeros_like(q), jnp.full(q.shape[:2], MASKED, jnp.float32)))
     out, log_sum = (checkpoint_name(x, "context") for x in state)
     return out, (q, k, v, offset, out, log_sum)
 
 
 def _backward(stripes: int, saved: Any, grad: Array) -> Any:
     q, k, v, offset, out, log_sum = saved
-    blocks = _Blocks(q, k, offset, stripes)
+    grid = _CausalGrid(q, k, offset, stripes)
     mean = jnp.sum(out.astype(jnp.float32) * grad, axis=2)
 
-    def visit(state: Any, queries: Any, keys: Any) -> Any:
-        qs, grads, ks, vs = _get(q, queries), _get(grad, queries), _get(k, keys), _get(v, keys)
-        weights = jnp.exp(blocks.scores(qs, ks, queries, keys) - _get(log_sum, queries)[:, None])
-        scores = (weights * (_dot(grads, vs.T) - _get(mean, queries)[:, None])).astype(q.dtype)
-        parts = _dot(scores, ks), _dot(scores.T, qs), _dot(weights.T, grads)
+    def visit(state: Any, queries: _Block, keys: _Block) -> Any:
+        qs, grads = queries.read(q), queries.read(grad)
+        ks, vs = keys.read(k), keys.read(v)
+        weights = jnp.exp(grid.scores(qs, ks, queries, keys) - queries.read(log_sum)[:, None])
+        score_grads = (weights * (_dot(grads, vs.T) - queries.read(mean)[:, None])).astype(q.dtype)
+        parts = _dot(score_grads, ks), _dot(score_grads.T, qs), _dot(weights.T, grads)  # dq, dk, dv
         return tuple(
-            _set(total, where, (_get(total, where) + part).astype(total.dtype))
-            for total, where, part in zip(state, (queries, keys, keys), parts, strict=True)
+            block.write(total, (block.read(total) + part).astype(total.dtype))
+            for total, block, part in zip(state, (queries, keys, keys), parts, strict=True)
         )
 
-    return *blocks.loop(visit, tuple(map(jnp.zeros_like, (q, k, v)))), None
+    return *grid.loop(visit, tuple(map(jnp.zeros_like, (q, k, v)))), None
 
 
 _blockwise.defvjp(_forward, _backward)

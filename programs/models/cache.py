@@ -11,17 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from byways.programs.models.attention import MASKED
 from byways.programs.models.matmul import quantize
 from byways.programs.models.model import BATCH, Model
 
-_MASKED = -1e30
-
 
 class Entries(NamedTuple):
-    """[layers, batch shards, rows, capacity, head_dim]. With int8 weights, these are int8 too."""
+    """The cached keys, or the cached values. With int8 weights, these are int8 too."""
 
-    data: Array
-    scale: Array | None  # without the last dimension
+    data: Array  # [layers, batch shards, rows, capacity, head_dim]
+    scale: Array | None  # for int8; without the last dimension
 
 
 Cache = tuple[Entries, Entries]  # keys and values
@@ -29,18 +28,21 @@ Cache = tuple[Entries, Entries]  # keys and values
 
 def cache_heads(model: Model, batch: int) -> int:
     """Heads are repeated only if the batch is too small to split."""
-    heads, tp = model.arch.kv_heads, model.size("tp")
-    return math.lcm(heads, tp // math.gcd(tp, batch // model.size(*BATCH)))
+    tp = model.size("tp")
+    batch_splits = math.gcd(tp, batch // model.size(*BATCH))
+    return math.lcm(model.arch.kv_heads, tp // batch_splits)
 
 
 def cache_shapes(model: Model, batch: int, capacity: int) -> Any:
     shards = model.size(*BATCH)
     shape = (model.arch.layers, shards, cache_heads(model, batch) * batch // shards, capacity)
-    narrow, sharding = model.recipe.weight_dtype == "int8", model.sharding(None, BATCH, "tp")
+    narrow = model.recipe.weight_dtype == "int8"
+    sharding = model.sharding(None, BATCH, "tp")
     dtype = jnp.int8 if narrow else model.dtype
     data: Any = jax.ShapeDtypeStruct((*shape, model.arch.head_dim), dtype, sharding=sharding)
     scale: Any = jax.ShapeDtypeStruct(shape, model.dtype, sharding=sharding)
-    return (Entries(data, scale if narrow else None),) * 2
+    keys = values = Entries(data, scale if narrow else None)
+    return keys, values
 
 
 def entries(model: Model, x: Array) -> Entries:
@@ -66,22 +68,23 @@ def attend(
     heads = cache_heads(model, len(q))
     queries = _to_rows(model, q, heads)[:, :, 0] * q.shape[3] ** -0.5
     scores = jnp.einsum("srgd,srkd->srgk", queries, keys.data.astype(q.dtype))
-    scores = scores if keys.scale is None else scores * keys.scale[:, :, None]
+    if keys.scale is not None:
+        scores *= keys.scale[:, :, None]
     visible = jnp.arange(scores.shape[3]) <= position
-    weights = jax.nn.softmax(jnp.where(visible, scores.astype(jnp.float32), _MASKED)).astype(
-        q.dtype
-    )
-    weights = weights if values.scale is None else weights * values.scale[:, :, None]
-    rows = model.place(
-        jnp.einsum("srgk,srkd->srgd", weights, values.data.astype(q.dtype)), BATCH, "tp"
-    )
+    scores = jnp.where(visible, scores.astype(jnp.float32), MASKED)
+    weights = jax.nn.softmax(scores).astype(q.dtype)
+    if values.scale is not None:
+        weights *= values.scale[:, :, None]
+    rows = jnp.einsum("srgk,srkd->srgd", weights, values.data.astype(q.dtype))
+    rows = model.place(rows, BATCH, "tp")
     by_head = rows.reshape(len(rows), heads, -1, *rows.shape[2:])
     return by_head.swapaxes(1, 2).reshape(q.shape), cache
 
 
 def _to_rows(model: Model, x: Array, heads: int) -> Array:
     """[batch, length, heads x group, head_dim] to [batch shards, rows, length, group, head_dim]."""
-    shards, (_, length, _, width) = model.size(*BATCH), x.shape
+    shards = model.size(*BATCH)
+    _, length, _, width = x.shape
     split = x.reshape(shards, -1, length, heads, x.shape[2] // heads, width)
     rows = jnp.moveaxis(split, 3, 1).reshape(shards, -1, length, *split.shape[4:])
     return model.place(rows, BATCH, "tp")

@@ -34,8 +34,10 @@ def decode(
     """Takes each sequence's token at `position`, and returns the logits for the next."""
 
     def step(carry: tuple[Array, Cache], scanned: Any) -> tuple[tuple[Array, Cache], None]:
-        attend = partial(kv.attend, model, carry[1], scanned[0], position)
-        return transformer.layer(model, carry[0], scanned[1], position[None, None], attend), None
+        x, cache = carry
+        index, layer = scanned
+        attend = partial(kv.attend, model, cache, index, position)
+        return transformer.layer(model, x, layer, position[None, None], attend), None
 
     start = transformer.embed(model, weights, tokens[:, None]), cache
     (x, cache), _ = lax.scan(step, start, (jnp.arange(model.arch.layers), weights["layers"]))
@@ -57,8 +59,15 @@ def begin(model: Model, weights: Weights, key: Array, prompts: Array, longest: i
     """Prefills, with room for `longest` more tokens."""
     batch, start = prompts.shape
     logits, cache = prefill(model, weights, model.place(prompts, BATCH), start + longest)
-    tokens, likelihoods = jnp.pad(prompts, ((0, 0), (0, longest))), jnp.zeros((batch, longest))
-    return _placed(model, Draft(key, jnp.int32(start), logits, cache, tokens, likelihoods))
+    draft = Draft(
+        key=key,
+        tokens=jnp.pad(prompts, ((0, 0), (0, longest))),
+        likelihoods=jnp.zeros((batch, longest)),
+        position=jnp.int32(start),
+        logits=logits,
+        cache=cache,
+    )
+    return _placed(model, draft)
 
 
 def extend(model: Model, weights: Weights, draft: Draft, count: int) -> Draft:
@@ -70,20 +79,30 @@ def extend(model: Model, weights: Weights, draft: Draft, count: int) -> Draft:
         picked = jax.nn.log_softmax(logits) * jax.nn.one_hot(tokens, logits.shape[1])
         return decode(model, weights, cache, tokens, position), (tokens, picked.sum(axis=1))
 
-    carry, drawn = lax.scan(step, (draft.logits, draft.cache), draft.position + jnp.arange(count))
-    done = draft.position - (draft.tokens.shape[1] - draft.likelihoods.shape[1])
-    tokens = lax.dynamic_update_slice(draft.tokens, drawn[0].T, (0, draft.position))
-    likelihoods = lax.dynamic_update_slice(draft.likelihoods, drawn[1].T, (0, done))
-    return _placed(
-        model, Draft(draft.key, draft.position + count, carry[0], carry[1], tokens, likelihoods)
+    positions = draft.position + jnp.arange(count)
+    (logits, cache), (tokens, likelihoods) = lax.scan(step, (draft.logits, draft.cache), positions)
+    prompt_length = draft.tokens.shape[1] - draft.likelihoods.shape[1]
+    drawn_before = draft.position - prompt_length
+    draft = draft._replace(
+        tokens=lax.dynamic_update_slice(draft.tokens, tokens.T, (0, draft.position)),
+        likelihoods=lax.dynamic_update_slice(draft.likelihoods, likelihoods.T, (0, drawn_before)),
+        position=draft.position + count,
+        logits=logits,
+        cache=cache,
     )
+    return _placed(model, draft)
 
 
 def _placed(model: Model, draft: Draft) -> Draft:
     """Always cut alike, so that `extend` compiles once. What was drawn is on every device."""
-    cache = jax.tree.map(lambda x: model.place(x, None, BATCH, "tp"), draft.cache)
-    key, position, tokens, likelihoods = map(model.place, (*draft[:2], *draft[4:]))
-    return Draft(key, position, model.place(draft.logits, BATCH, "tp"), cache, tokens, likelihoods)
+    return Draft(
+        cache=jax.tree.map(lambda x: model.place(x, None, BATCH, "tp"), draft.cache),
+        key=model.place(draft.key),
+        position=model.place(draft.position),
+        tokens=model.place(draft.tokens),
+        likelihoods=model.place(draft.likelihoods),
+        logits=model.place(draft.logits, BATCH, "tp"),
+    )
 
 
 def _last_logits(model: Model, weights: Weights, x: Array) -> Array:

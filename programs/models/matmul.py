@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+# Each narrow precision's type, and its largest value.
 _NARROW: dict[str, tuple[Any, float]] = {"int8": (jnp.int8, 127), "fp8": (jnp.float8_e4m3fn, 448)}
 
 
@@ -25,7 +26,9 @@ def quantize(x: Array, precision: str, axis: int | None = None) -> tuple[Array, 
     peak = jnp.max(jnp.abs(x), axis, keepdims=axis is not None).astype(jnp.float32)
     scale = jnp.where(peak > 0, peak / largest, 1)
     scaled = x.astype(jnp.float32) * (1 / scale)
-    return (jnp.round(scaled) if precision == "int8" else scaled).astype(dtype), scale
+    if precision == "int8":
+        scaled = jnp.round(scaled)
+    return scaled.astype(dtype), scale
 
 
 def _product(x: Array, weight: Array, group_sizes: Array | None, dtype: Any) -> Array:
@@ -39,7 +42,11 @@ def _weight_gradient(
     x: Array, grad: Array, rank: int, group_sizes: Array | None, dtype: Any
 ) -> Array:
     if group_sizes is not None:
-        numbers = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+        numbers = lax.RaggedDotDimensionNumbers(
+            dot_dimension_numbers=(([0], [0]), ([], [])),
+            lhs_ragged_dimensions=[0],
+            rhs_group_dimensions=[],
+        )
         return lax.ragged_dot_general(x, grad, group_sizes, numbers, preferred_element_type=dtype)
     batch = tuple(range(rank - 2))
     summed = tuple(range(rank - 2, x.ndim - 1))
@@ -49,7 +56,9 @@ def _weight_gradient(
 
 
 def _scaled(product: Callable[..., Array], a: Array, b: Array, precision: str) -> Array:
-    (narrow_a, scale_a), (narrow_b, scale_b) = quantize(a, precision), quantize(b, precision)
+    """`product(a, b)`, computed on their narrow forms."""
+    narrow_a, scale_a = quantize(a, precision)
+    narrow_b, scale_b = quantize(b, precision)
     # The result is not in 32 bits, so that sums across devices travel at half the size.
     return product(narrow_a, narrow_b, dtype=a.dtype) * (scale_a * scale_b).astype(a.dtype)
 

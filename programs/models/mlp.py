@@ -17,7 +17,7 @@ Project = Callable[[Array, str], Array]  # multiplies by the weight of that name
 
 
 def mlp(model: Model, x: Array, project: Project, weights: Weights) -> Array:
-    """`x` is [batch, length, d_model]."""
+    """Applies the MLP, or the chosen experts, to `x` of [batch, length, d_model]."""
     if not model.arch.experts:
         return _feed_forward(model, x, project)
     scores, chosen = lax.top_k(project(x, "router"), model.arch.experts_per_token)
@@ -29,7 +29,7 @@ def mlp(model: Model, x: Array, project: Project, weights: Weights) -> Array:
     }
     tokens = model.spec(BATCH, "context")
     result: Array = jax.shard_map(
-        partial(_sorted, model),
+        partial(_dropless, model),
         mesh=model.mesh,
         in_specs=(tokens, tokens, tokens, {name: model.weight_spec(name) for name in experts}),
         out_specs=model.spec(BATCH, "context", "tp"),
@@ -47,7 +47,8 @@ def _feed_forward(model: Model, x: Array, project: Project) -> Array:
 
 def _dropping(model: Model, x: Array, chosen: Array, shares: Array, project: Project) -> Array:
     """Each expert takes a fixed number of each sequence's tokens, which matmuls pick out."""
-    arch, (batch, length, picks) = model.arch, chosen.shape
+    arch = model.arch
+    batch, length, picks = chosen.shape
     capacity = math.ceil(length * picks / arch.experts * (arch.capacity_factor or 1))
     picked = jax.nn.one_hot(chosen, arch.experts, dtype=jnp.int32)
     queue = jnp.cumsum(picked.reshape(batch, -1, arch.experts), axis=1).reshape(picked.shape)
@@ -60,8 +61,8 @@ def _dropping(model: Model, x: Array, chosen: Array, shares: Array, project: Pro
     return jnp.einsum("bsec,ebcd->bsd", weighted, outputs)
 
 
-def _sorted(model: Model, x: Array, chosen: Array, shares: Array, weights: Weights) -> Array:
-    """One device's tokens, sorted by expert for ragged matmuls."""
+def _dropless(model: Model, x: Array, chosen: Array, shares: Array, weights: Weights) -> Array:
+    """Runs one device's tokens through their experts, sorted by expert for ragged matmuls."""
     if (axes := model.spec(EXPERT_SHARDS)[0]) is not None:
         weights = {
             name: lax.all_gather(weight, axes, axis=2 if name == "down" else 1, tiled=True)
@@ -86,11 +87,12 @@ def _on_other_devices(
     model: Model, rows: Array, experts: Array, sizes: Array, weights: Weights
 ) -> Array:
     """Sends each expert its fair share of `rows`, so only balanced routing drops none."""
-    capacity, starts = -(-len(rows) // len(sizes)), jnp.cumsum(sizes) - sizes
+    capacity = math.ceil(len(rows) / len(sizes))
+    starts = jnp.cumsum(sizes) - sizes
     slots = rows[jnp.minimum(starts[:, None] + jnp.arange(capacity), len(rows) - 1)]
-    slots = lax.all_to_all(slots, "expert", 0, 1, tiled=True)
+    slots = lax.all_to_all(slots, "expert", split_axis=0, concat_axis=1, tiled=True)
     slots = _feed_forward(model, slots, partial(_project, model, weights, None))
-    slots = lax.all_to_all(slots, "expert", 1, 0, tiled=True)
+    slots = lax.all_to_all(slots, "expert", split_axis=1, concat_axis=0, tiled=True)
     ranks = jnp.arange(len(rows)) - starts[experts]
     return jnp.asarray(slots).at[experts, ranks].get(mode="fill", fill_value=0)
 
@@ -106,7 +108,8 @@ def _permute(rows: Array, order: Array, inverse: Array) -> Array:
 
 
 def _permute_back(orders: Any, grad: Array) -> tuple[Array, None, None]:
-    return _permute(grad, orders[1], orders[0]), None, None
+    order, inverse = orders
+    return _permute(grad, inverse, order), None, None
 
 
 _permute.defvjp(lambda rows, *orders: (_permute(rows, *orders), orders), _permute_back)

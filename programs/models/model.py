@@ -23,13 +23,18 @@ _MATRICES = {"q", "k", "v", "out", "gate", "up", "down"}  # in int8, each channe
 
 @dataclass(frozen=True)
 class _Weight:
+    """One weight's shape, and the mesh axes that cut each of its dimensions."""
+
     shape: tuple[int, ...]
     axes: tuple[Axes, ...]
 
 
 @dataclass(frozen=True)
 class Model:
-    """The mesh may have any of `architecture.AXES`. Those that it lacks count as size 1."""
+    """An architecture and a recipe on a mesh. It describes the weights, and holds none.
+
+    The mesh may have any of `architecture.AXES`. Those that it lacks count as size 1.
+    """
 
     arch: Architecture
     recipe: Recipe
@@ -37,13 +42,15 @@ class Model:
 
     @property
     def dtype(self) -> Any:
-        """Of activations."""
+        """The type of activations."""
         return jnp.float32 if self.recipe.precision == "f32" else jnp.bfloat16
 
     def size(self, *axes: str) -> int:
+        """How many parts those mesh axes cut a dimension into."""
         return math.prod(self.mesh.shape.get(axis, 1) for axis in axes)
 
     def spec(self, *dimensions: Axes) -> PartitionSpec:
+        """The given axes for each dimension, without those of size 1."""
         named = [(axes,) if isinstance(axes, str) else axes or () for axes in dimensions]
         return PartitionSpec(
             *(tuple(a for a in axes if self.size(a) > 1) or None for axes in named)
@@ -53,6 +60,7 @@ class Model:
         return NamedSharding(self.mesh, self.spec(*dimensions))
 
     def place(self, x: Array, *dimensions: Axes) -> Array:
+        """Constrains `x` to `sharding(*dimensions)`."""
         placed: Array = jax.lax.with_sharding_constraint(x, self.sharding(*dimensions))
         return placed
 
@@ -64,16 +72,15 @@ class Model:
             return jax.ShapeDtypeStruct((*stack, *weight.shape), dtype, sharding=sharding)
 
         layers = {n: describe(w, self.arch.layers) for n, w in self._layer_weights().items()}
-        for name in _MATRICES & layers.keys() if self.recipe.weight_dtype == "int8" else ():
-            weight = self._layer_weights()[name]
-            if len(weight.shape) == 2:
+        if self.recipe.weight_dtype == "int8":
+            for name, weight in self._quantized_weights().items():
                 scale = _Weight((1, weight.shape[1]), (None, weight.axes[1]))
                 layers[f"{name}_scale"] = describe(scale, self.arch.layers)
                 layers[name] = layers[name].update(dtype=jnp.int8)
         return {"layers": layers, **{n: describe(w) for n, w in self._outer_weights().items()}}
 
     def weight_spec(self, name: str) -> PartitionSpec:
-        """Of one layer's weight."""
+        """How one layer's weight of that name is cut."""
         return self.spec(*self._layer_weights()[name].axes)
 
     def weight_shardings(self) -> Weights:
@@ -81,11 +88,10 @@ class Model:
         return shardings
 
     def init(self, key: Array) -> Weights:
-        """Call it under `jax.jit`, with `weight_shardings()` as the `out_shardings`."""
+        """Random weights. Call it under `jax.jit`, with `out_shardings=weight_shardings()`."""
         if self.recipe.weight_dtype == "int8":
-            return self.quantized(
-                replace(self, recipe=replace(self.recipe, weight_dtype="bf16")).init(key)
-            )
+            wide = replace(self, recipe=replace(self.recipe, weight_dtype="bf16"))
+            return self.quantized(wide.init(key))
         shapes, tree = jax.tree.flatten_with_path(self.weight_shapes())
 
         def draw(key: Array, name: str, like: jax.ShapeDtypeStruct) -> Array:
@@ -106,10 +112,9 @@ class Model:
     def quantized(self, weights: Weights) -> Weights:
         """Turns bf16 weights into those of this model, whose `weight_dtype` is int8."""
         layers = dict(weights["layers"])
-        for name in _MATRICES & layers.keys():
-            if layers[name].ndim == 3:
-                layers[name], scale = quantize(layers[name], "int8", axis=1)
-                layers[f"{name}_scale"] = scale.astype(jnp.bfloat16)
+        for name in self._quantized_weights():
+            layers[name], scale = quantize(layers[name], "int8", axis=1)
+            layers[f"{name}_scale"] = scale.astype(jnp.bfloat16)
         return {**weights, "layers": layers}
 
     def gathered(self, name: str, weight: Array) -> Array:
@@ -119,8 +124,14 @@ class Model:
         whole = (None if part in (_SHARDS, EXPERT_SHARDS) else part for part in axes)
         return self.place(self.place(narrow, *axes), *whole)
 
+    def _quantized_weights(self) -> dict[str, _Weight]:
+        """The weights that int8 applies to. Experts' stay in bf16."""
+        weights = self._layer_weights().items()
+        return {name: w for name, w in weights if name in _MATRICES and len(w.shape) == 2}
+
     def _outer_weights(self) -> dict[str, _Weight]:
-        d, vocab = self.arch.d_model, self.arch.vocab
+        d = self.arch.d_model
+        vocab = self.arch.vocab
         weights = {
             "embedding": _Weight((vocab, d), ("tp", _SHARDS)),
             "final_norm": _Weight((d,), (None,)),
@@ -130,8 +141,10 @@ class Model:
         return weights
 
     def _layer_weights(self) -> dict[str, _Weight]:
-        arch, d = self.arch, self.arch.d_model
-        q, kv = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
+        arch = self.arch
+        d = arch.d_model
+        q = arch.heads * arch.head_dim
+        kv = arch.kv_heads * arch.head_dim
         weights = {
             "attention_norm": _Weight((d,), (None,)),
             "q": _Weight((d, q), (_SHARDS, "tp")),
@@ -141,12 +154,12 @@ class Model:
         }
         if not arch.parallel_block:
             weights["mlp_norm"] = _Weight((d,), (None,))
-        up, down = (
-            _Weight((d, arch.d_ff), (_SHARDS, "tp")),
-            _Weight((arch.d_ff, d), ("tp", _SHARDS)),
-        )
+        up = _Weight((d, arch.d_ff), (_SHARDS, "tp"))
+        down = _Weight((arch.d_ff, d), ("tp", _SHARDS))
         if arch.experts:
             weights["router"] = _Weight((d, arch.experts), (_SHARDS, None))
             up = _Weight((arch.experts, *up.shape), ("expert", EXPERT_SHARDS, "tp"))
             down = _Weight((arch.experts, *down.shape), ("expert", "tp", EXPERT_SHARDS))
-        return weights | {"up": up, "down": down} | ({"gate": up} if arch.mlp_gated else {})
+        if arch.mlp_gated:
+            weights["gate"] = up
+        return weights | {"up": up, "down": down}

@@ -16,8 +16,9 @@ State = tuple[Weights, Any]  # with the optimizer's
 
 
 def log_likelihoods(model: Model, weights: Weights, inputs: Array, targets: Array) -> Array:
-    """Of each target after the inputs up to it. All three are [batch, length]."""
-    stripes, length = model.size("context"), inputs.shape[1]
+    """The log-likelihood of each target after the inputs up to it. All are [batch, length]."""
+    stripes = model.size("context")
+    length = inputs.shape[1]
     inputs, targets = (model.place(stripe(x, stripes), BATCH, "context") for x in (inputs, targets))
     x = transformer.embed(model, weights, inputs)
     positions = stripe(jnp.arange(length)[None], stripes)
@@ -30,9 +31,9 @@ def score(model: Model, weights: Weights, x: Array, targets: Array) -> Array:
     """Log-likelihoods from the last layer's output. Vocabulary tiling takes the tokens in turns."""
     matrix = transformer.unembedding(model, weights)
 
-    def tile(inputs: tuple[Array, Array]) -> Array:
-        logits = transformer.logits(model, inputs[0], weights["final_norm"], matrix)
-        return _log_softmax_at(logits, inputs[1])
+    def tile(part: tuple[Array, Array]) -> Array:
+        x, targets = part
+        return _log_softmax_at(transformer.logits(model, x, weights["final_norm"], matrix), targets)
 
     if (tiles := model.recipe.vocab_tiling) == 1:
         return tile((x, targets))
@@ -62,11 +63,15 @@ _log_softmax_at.defvjp(_log_softmax_forward, _log_softmax_backward)
 
 
 def adamw(learning_rate: float) -> Any:
+    """AdamW on gradients clipped to a norm of 1."""
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(learning_rate, b2=0.95))
 
 
 def state_shapes(model: Model, optimizer: Any, weights: Weights | None = None) -> State:
-    """The optimizer's moments are sharded like the weights, and its counters are replicated."""
+    """The shapes and shardings of a state, for all the model's weights or for the given shapes.
+
+    The optimizer's moments are sharded like the weights, and its counters are replicated.
+    """
     weights = weights or model.weight_shapes()
     moments = optax.tree_map_params(
         optimizer,
@@ -81,6 +86,8 @@ def state_shapes(model: Model, optimizer: Any, weights: Weights | None = None) -
 
 
 def make_init(model: Model, optimizer: Any) -> Callable[[Any], State]:
+    """Returns a jitted `init(key) -> state`."""
+
     def init(key: Array) -> State:
         weights = model.init(key)
         return weights, optimizer.init(weights)
@@ -93,7 +100,7 @@ def make_step(model: Model, optimizer: Any, loss: Callable[..., Array] | None = 
 
     `loss` takes the model, the weights and the batch. By default a batch is inputs and targets.
     """
-    loss = loss or (lambda *arguments: -log_likelihoods(*arguments).mean())
+    loss = loss or _cross_entropy
 
     def train_step(state: State, *batch: Any) -> tuple[State, Array]:
         weights, moments = state
@@ -103,6 +110,10 @@ def make_step(model: Model, optimizer: Any, loss: Callable[..., Array] | None = 
 
     results = _shardings(model, optimizer), model.sharding()
     return jax.jit(train_step, out_shardings=results, donate_argnums=0)
+
+
+def _cross_entropy(model: Model, weights: Weights, inputs: Array, targets: Array) -> Array:
+    return -log_likelihoods(model, weights, inputs, targets).mean()
 
 
 def _shardings(model: Model, optimizer: Any) -> Any:
