@@ -1,15 +1,16 @@
 """Every way of laying out or speeding up the model computes the same function."""
 
 from dataclasses import replace
+from functools import cache
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from byways.programs.models import attention, decoding, training
-from byways.programs.models.architecture import PRESETS, Recipe
-from byways.programs.models.model import Model
+from byways import transformer
+from byways.programs.models import attention
+from byways.transformer import PRESETS, Model, Recipe
 
 TINY = PRESETS["tiny"]
 MIXTURE = replace(TINY, experts=4, experts_per_token=2)
@@ -22,13 +23,23 @@ def model(arch=TINY, recipe=PLAIN, **axes):
     return Model(arch, recipe, Mesh(devices.reshape(*axes.values() or [1]), tuple(axes) or "dp"))
 
 
-def weights_of(model):
+def init(model):
     return jax.jit(model.init, out_shardings=model.weight_shardings())(np.zeros(2, np.uint32))
 
 
-def gradient(model):
+@cache
+def unsharded_weights(experts):
+    return jax.device_get(init(model(MIXTURE if experts else TINY)))
+
+
+def weights_of(model):
+    """The same weights for every layout, without compiling `init` for each."""
+    return jax.device_put(unsharded_weights(model.arch.experts), model.weight_shardings())
+
+
+def gradient(model, weights_of=weights_of):
     def loss(weights):
-        likelihoods = training.log_likelihoods(model, weights, TOKENS[:, :-1], TOKENS[:, 1:])
+        likelihoods = transformer.log_likelihoods(model, weights, TOKENS[:, :-1], TOKENS[:, 1:])
         return (likelihoods * np.arange(16)).mean()  # the weighting checks their order
 
     grads = jax.jit(jax.grad(loss))(weights_of(model))
@@ -49,7 +60,8 @@ def test_blocks_stripes_tiles_and_remat(plain, monkeypatch):
     recipe = replace(
         PLAIN, attention="flash", remat="custom", remat_keep=("context",), vocab_tiling=2
     )
-    assert error(gradient(model(TINY, recipe, fsdp=2, context=2, tp=4)), plain[TINY]) < 1e-5
+    sharded = model(TINY, recipe, fsdp=2, context=2, tp=4)
+    assert error(gradient(sharded, init), plain[TINY]) < 1e-5  # so `init` ignores the layout too
 
 
 def test_experts_with_room_for_every_token_match_dropless_ones(plain):
@@ -71,9 +83,24 @@ def test_narrow_matmuls_stay_close(precision, plain):
 
 def test_sampling_with_the_cache_reports_the_trainers_likelihoods():
     sharded = model(dp=2, tp=2)
-    weights, key = weights_of(sharded), np.ones(2, np.uint32)
-    draft = jax.jit(lambda w: decoding.begin(sharded, w, key, TOKENS[:, :4], 4))(weights)
-    extend = jax.jit(lambda w, draft: decoding.extend(sharded, w, draft, 2))
-    *_, whole, reported = extend(weights, extend(weights, draft))
-    scored = jax.jit(lambda w: training.log_likelihoods(sharded, w, whole[:, :-1], whole[:, 1:]))
-    np.testing.assert_allclose(reported, scored(weights)[:, 3:], atol=1e-5)
+    weights = weights_of(sharded)
+    key = np.ones(2, np.uint32)
+    draft = jax.jit(lambda w: transformer.begin(sharded, w, key, TOKENS[:, :4], 4))(weights)
+    extend = jax.jit(lambda w, draft: transformer.extend(sharded, w, draft, 2))
+    draft = extend(weights, extend(weights, draft))
+    whole = draft.tokens
+    scored = jax.jit(lambda w: transformer.log_likelihoods(sharded, w, whole[:, :-1], whole[:, 1:]))
+    np.testing.assert_allclose(draft.likelihoods, scored(weights)[:, 3:], atol=1e-5)
+
+
+def test_the_manuals_example_takes_a_step(request, monkeypatch):
+    manual = (request.config.rootpath / "docs/workloads.md").read_text()
+    source = manual.split("```python\n")[1].split("```")[0]
+    devices = jax.devices("cpu")[:2]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    names = {}
+    with jax.default_device(devices[0]):
+        exec(source, names)
+    assert float(names["loss"]) == pytest.approx(
+        np.log(TINY.vocab), rel=0.2
+    )  # it starts near uniform

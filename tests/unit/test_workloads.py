@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from byways import BywaysError
 from byways._cli import app
 from byways._estimate.reliability import Reliability
-from byways.programs.models.architecture import PRESETS
+from byways.transformer import PRESETS
 
 SMALL = {"model": "mistral-7b", "layers": 8, "tpu": "v5p-16", "seq_len": 2048, "batch": 32}
 
@@ -57,7 +57,8 @@ def test_scanned_and_unrolled_cost_the_same(estimate):
 
 def test_remat_adds_its_recomputation_and_saves_hbm(estimate):
     plain, full = (estimate(SMALL | {"remat": r, "attention": "dense"}) for r in ("none", "full"))
-    arch, tokens = PRESETS["mistral-7b"], 4 * 2048
+    arch = PRESETS["mistral-7b"]
+    tokens = 4 * 2048
     # All of a layer's forward pass but its last matmul, whose result no gradient needs.
     weights = 2 * arch.d_model * (arch.head_dim * (arch.heads + arch.kv_heads) + arch.d_ff)
     attention = 2 * 2048 * arch.heads * arch.head_dim
