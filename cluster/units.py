@@ -59,9 +59,14 @@ def whole_number(text: str, units: Units = NO_UNITS) -> int:
     """Reads a count such as `8`, `8.0` or `1e3`. With `units`, it rounds: `0.1 KiB` is 102."""
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text.strip()):
         raise ValueError("its point may mark thousands; write it with none")
-    number = quantity(text, units)
+    try:
+        number = quantity(text, units)
+    except ValueError:
+        if units or "," in text:  # these messages say more
+            raise
+        raise ValueError("expected an integer") from None
     if not units and not number.is_integer():
-        raise ValueError("expected a whole number")
+        raise ValueError("expected an integer")
     return round(number)
 
 

@@ -67,8 +67,8 @@ def _quick_adapt(world: Record, flow: Record, size: int, marked: bool, delay: fl
         return True
     if world.now <= flow.adapt_time:
         return False
-    suffering = flow.wants_adapt or delay > 4 * world.target_delay
-    adapts = flow.adapt_time > 0 and suffering and flow.period_bytes < flow.window_limit / 8
+    congested = flow.wants_adapt or delay > 4 * world.target_delay
+    adapts = flow.adapt_time > 0 and congested and flow.period_bytes < flow.window_limit / 8
     if adapts:
         flow.window = flow.period_bytes
         flow.ignored_bytes = flow.in_flight
