@@ -11,7 +11,7 @@ import argparse
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,23 @@ def in_memory(state: Any, kind: str) -> Any:
     return jax.device_put(state, jax.tree.map(lambda x: x.sharding.with_memory_kind(kind), state))
 
 
+class Clock:
+    """Simulated time under `byways run` or `byways.start`, and wall time under plain Python."""
+
+    def __init__(self) -> None:
+        try:
+            byways.now()
+        except byways.BywaysError:
+            self._origin_seconds = time.perf_counter()
+            self.sleep: Callable[[float], None] = time.sleep
+        else:
+            self._origin_seconds = 0  # the run's start, even if this script has been restarted
+            self.sleep = byways.sleep
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._origin_seconds
+
+
 class Trainer:
     """Trains on whichever slices are up, and keeps what it needs to go on after losing some."""
 
@@ -74,6 +91,7 @@ class Trainer:
         # A slice fails as a whole, so checking one device of each is enough, and far quicker.
         probes = {device.slice_index: device for device in jax.devices()}
         self.options = options
+        self.clock = Clock()
         self.manager = Manager(list(probes.values()))
         self.snapshot: tuple[int, Any] | None = None  # the next step, and the state before it
         self.checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
@@ -94,13 +112,13 @@ class Trainer:
         model, init, train = programs(options.model, active)
         with byways.span("reinitialize"):
             first, state = self.recover(model) or (0, init(np.zeros(2, np.uint32)))
-        print(f"{time.perf_counter():9.1f} s: from step {first} on slices {active}", flush=True)
+        print(f"{self.clock.seconds():9.1f} s: from step {first} on slices {active}", flush=True)
         batches = counting_batches(model, first, options.batch, options.seq_len)
         for step in range(first, options.steps):
             with byways.span("step", step=step):
                 state, loss = train(state, *next(batches))
                 byways.record("loss", loss)
-                byways.sleep(options.pause)
+                self.clock.sleep(options.pause)
             grow = bool(self.manager.available_inactive_slices)
             if options.snapshot_every and (grow or (step + 1) % options.snapshot_every == 0):
                 with byways.span("scale_up" if grow else "snapshot"):  # the old one stays till then
@@ -108,7 +126,7 @@ class Trainer:
             if (step + 1) % options.checkpoint_every == 0:  # Orbax renames it once it is whole
                 one_copy = jax.tree.leaves(split_by_mesh_axis(state, "dp")[0])
                 self.checkpointer.save(self.folder / str(step + 1), one_copy, force=True)
-            if time.perf_counter() > 3600 * options.hours:
+            if self.clock.seconds() > 3600 * options.hours:
                 break
             if grow:
                 raise ScaleUpSignalError
