@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from byways._report.folder import write_result
 from byways._report.text import duration, print_table
 
 _TIE = 0.02  # a smaller difference is far within the model's error
@@ -22,7 +23,10 @@ _RECOVERY = (
 
 @dataclass(frozen=True)
 class Row:
-    """Means over one case's seeds. Goodput and recovery are None unless the script marks steps."""
+    """One case of a comparison, as means over its seeds.
+
+    Goodput and recovery are None unless the script marks steps.
+    """
 
     case: str
     step_seconds: float
@@ -45,36 +49,34 @@ def row_of(case: str, summaries: Sequence[Mapping[str, Any]]) -> Row:
         return statistics.fmean(summary[key] for summary in summaries)
 
     return Row(
-        case,
-        statistics.fmean(steps),
-        max(steps) - min(steps),
-        mean("simulated_seconds"),
-        mean("waiting_fraction"),
-        list(map(statistics.fmean, zip(*idle, strict=True))),
-        statistics.fmean(recoveries) if goodputs else None,
-        statistics.fmean(goodput["fraction"] for goodput in goodputs) if goodputs else None,
-        mean("usd"),
+        case=case,
+        step_seconds=statistics.fmean(steps),
+        step_range_seconds=max(steps) - min(steps),
+        simulated_seconds=mean("simulated_seconds"),
+        waiting_fraction=mean("waiting_fraction"),
+        idle_fractions=list(map(statistics.fmean, zip(*idle, strict=True))),
+        recovery_seconds=statistics.fmean(recoveries) if goodputs else None,
+        goodput=statistics.fmean(goodput["fraction"] for goodput in goodputs) if goodputs else None,
+        usd=mean("usd"),
     )
 
 
 def verdicts(rows: Sequence[Row]) -> list[str]:
     """Sets each case against the first."""
-    sentences = []
-    for first, row in ((rows[0], row) for row in rows[1:]):
-        noise = max(_TIE * first.step_seconds, first.step_range_seconds, row.step_range_seconds)
-        ratio = first.step_seconds / (row.step_seconds or 1e-9)
-        if abs(row.step_seconds - first.step_seconds) <= noise:
-            outcome = f"and {first.case} tie on step time"
-        else:
-            how = (
-                f"{ratio:.2f} times as fast as"
-                if ratio > 1
-                else f"{1 / ratio:.2f} times as slowly as"
-            )
-            outcome = f"steps {how} {first.case}"
-        whole = row.simulated_seconds / (first.simulated_seconds or 1e-9)
-        sentences.append(f"{row.case} {outcome}; its whole run takes {whole:.2f} times as long.")
-    return sentences
+    return [_verdict(rows[0], row) for row in rows[1:]]
+
+
+def _verdict(first: Row, row: Row) -> str:
+    noise = max(_TIE * first.step_seconds, first.step_range_seconds, row.step_range_seconds)
+    speedup = (first.step_seconds or 1e-9) / (row.step_seconds or 1e-9)
+    if abs(row.step_seconds - first.step_seconds) <= noise:
+        outcome = f"and {first.case} tie on step time"
+    elif speedup > 1:
+        outcome = f"steps {speedup:.2f} times as fast as {first.case}"
+    else:
+        outcome = f"steps {1 / speedup:.2f} times as slowly as {first.case}"
+    whole = row.simulated_seconds / (first.simulated_seconds or 1e-9)
+    return f"{row.case} {outcome}; its whole run takes {whole:.2f} times as long."
 
 
 def print_rows(rows: Sequence[Row]) -> None:
@@ -95,6 +97,7 @@ def print_rows(rows: Sequence[Row]) -> None:
 
 
 def write_plot(rows: Sequence[Row], path: Path) -> None:
+    """Writes `compare.html` to `path`, or beside it if the user has a file there."""
     from plotly.subplots import make_subplots
 
     slices = max(len(row.idle_fractions) for row in rows)
@@ -111,12 +114,13 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
     figure = make_subplots(2, 3, subplot_titles=list(panels), shared_yaxes=True)
     cases = [html.escape(row.case, quote=False) for row in rows]  # plotly reads tags in labels
     for index, series in enumerate(panels.values()):
+        down, across = divmod(index, 3)
         for number, values in enumerate(series):
-            name, place = f"slice {number}" * (len(series) > 1), divmod(index, 3)
+            name = f"slice {number}" if len(series) > 1 else ""
             figure.add_bar(
-                x=values, y=cases, orientation="h", name=name, row=place[0] + 1, col=place[1] + 1
+                x=values, y=cases, orientation="h", name=name, row=down + 1, col=across + 1
             )
     figure.update_layout(showlegend=False, template="plotly_white", title="Simulated results")
     figure.update_yaxes(type="category", autorange="reversed")
     figure.update_xaxes(rangemode="nonnegative")
-    figure.write_html(path)
+    write_result(path.parent, path.name, figure.to_html().encode(errors="backslashreplace"))

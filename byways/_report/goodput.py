@@ -1,18 +1,26 @@
 """Splits a run's simulated time into goodput and ml-goodput-measurement's kinds of badput.
 
-It goes by the script's spans. A step counts if it ended well and was never run again.
+It goes by the script's spans. A step counts if it ended well and its tenant never ran it again.
+Where tenants share a fleet, a moment is goodput if it is goodput for any of them.
 """
 
+import itertools
 import json
+import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from byways.programs.timeline.events import Event
 
+_GOODPUT = "GOODPUT"
+_RECOVERY = "INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION"
 _WASTED = "WASTED_PROGRESS_FROM_DISRUPTION"
-_SPANS = {
+_BADPUT_OF_SPAN = {
     "checkpoint": "UNPRODUCTIVE_CHECKPOINT_SAVE_TIME",
     "snapshot": "UNPRODUCTIVE_CHECKPOINT_SAVE_TIME",
     "restore": "UNPRODUCTIVE_CHECKPOINT_RESTORE_TIME",
@@ -20,81 +28,142 @@ _SPANS = {
     "scale_up": "ELASTIC_SCALE_UP",
     "reinitialize": "ELASTIC_REINITIALIZATION",
 }
-# Where stretches overlap, the earliest here wins.
-_KINDS = (
-    "INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION",
-    *dict.fromkeys(_SPANS.values()),
-    _WASTED,
-    "GOODPUT",
-    "ELASTIC_SLICE_DOWN",
-    "TRAINING_PREP",
-    "OTHER",
-)
+_TENANT_BADPUT = (*dict.fromkeys(_BADPUT_OF_SPAN.values()), _WASTED)
+_BETWEEN_SPANS = ("ELASTIC_SLICE_DOWN", "TRAINING_PREP", "OTHER")
+_REPORTED_ORDER = (_RECOVERY, *_TENANT_BADPUT, _GOODPUT, *_BETWEEN_SPANS)
+
+
+class _Interval(NamedTuple):
+    start_ns: float
+    end_ns: float
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    number: int
+    interval: _Interval
+
+
+class _Progress:
+    """One tenant's steps that still count, and its badput."""
+
+    def __init__(self) -> None:
+        self.kept_steps: list[_Step] = []
+        self.badput: dict[str, list[_Interval]] = {kind: [] for kind in _TENANT_BADPUT}
+
+    def add_step(self, event: Event) -> None:
+        number = json.loads(event.labels or "{}").get("step")
+        if not isinstance(number, int):
+            number = self.kept_steps[-1].number + 1 if self.kept_steps else 0
+        while self.kept_steps and self.kept_steps[-1].number >= number:
+            self.badput[_WASTED].append(self.kept_steps.pop().interval)
+        interval = _Interval(event.start_ns, event.end_ns)
+        if event.failed:
+            self.badput[_WASTED].append(interval)
+        else:
+            self.kept_steps.append(_Step(number, interval))
+
+    def productive(self, clock_ns: int) -> list[_Interval]:
+        """The kept steps, less the badput within them, such as a checkpoint."""
+        steps = [step.interval for step in self.kept_steps]
+        badput = list(itertools.chain(*self.badput.values()))
+        grid = _Grid([*steps, *badput], clock_ns)
+        return grid.intervals(grid.covered(steps) & ~grid.covered(badput))
 
 
 class Goodput:
+    """Counts a run's steps, for both its step time and its goodput."""
+
     def __init__(self, slices: int) -> None:
-        self._stretches: dict[str, list[tuple[int, float]]] = defaultdict(list)
-        self._steps: list[tuple[int, int, int]] = []  # those kept so far: number, start and end
-        self._outages: list[list[tuple[int, float]]] = [[] for _ in range(slices)]
+        self._tenants: dict[int, _Progress] = defaultdict(_Progress)
+        self._recoveries: list[_Interval] = []
+        self._outages: list[list[_Interval]] = [[] for _ in range(slices)]
+        self._first_step_ns = math.inf
+        self._completed_steps = 0
+        self._completed_steps_ns = 0
 
     def add(self, event: Event) -> None:
-        stretch = event.start_ns, event.end_ns
-        if event.kind == "restart" or (event.kind == "fault" and event.name == "suspended"):
-            self._stretches[_KINDS[0]].append(stretch)
-        elif event.kind == "fault" and event.name == "slice lost":
-            ends = json.loads(event.labels or "{}")["ends"]
-            self._outages[event.slices[0]].append(stretch if ends else (event.start_ns, np.inf))
-        elif event.kind == "span" and event.name in _SPANS:
-            self._stretches[_SPANS[event.name]].append(stretch)
-        elif event.kind == "span" and event.name == "step":
-            self._add_step(event)
+        match event.kind, event.name:
+            case ("restart", _) | ("fault", "suspended"):
+                self._recoveries.append(_Interval(event.start_ns, event.end_ns))
+            case "fault", "slice lost":
+                end_ns = event.end_ns if json.loads(event.labels or "{}")["ends"] else math.inf
+                self._outages[event.slices[0]].append(_Interval(event.start_ns, end_ns))
+            case "span", "step":
+                self._add_step(event)
+            case "span", name if name in _BADPUT_OF_SPAN:
+                badput = self._tenants[event.tenant].badput[_BADPUT_OF_SPAN[name]]
+                badput.append(_Interval(event.start_ns, event.end_ns))
 
     def _add_step(self, event: Event) -> None:
-        if not self._stretches["TRAINING_PREP"]:
-            self._stretches["TRAINING_PREP"].append((0, event.start_ns))
-        number = json.loads(event.labels or "{}").get("step")
-        number = number if isinstance(number, int) else self._steps[-1][0] + 1 if self._steps else 0
-        while self._steps and self._steps[-1][0] >= number:
-            self._stretches[_WASTED].append(self._steps.pop()[1:])
-        if event.failed:
-            self._stretches[_WASTED].append((event.start_ns, event.end_ns))
-        else:
-            self._steps.append((number, event.start_ns, event.end_ns))
+        self._tenants[event.tenant].add_step(event)
+        self._first_step_ns = min(self._first_step_ns, event.start_ns)
+        if not event.failed:
+            self._completed_steps += 1
+            self._completed_steps_ns += event.end_ns - event.start_ns
+
+    @property
+    def mean_step_seconds(self) -> float | None:
+        """Of the steps that ended well, whether or not they were run again."""
+        if not self._completed_steps:
+            return None
+        return self._completed_steps_ns / self._completed_steps / 1e9
 
     def summary(self, clock_ns: int) -> dict[str, Any] | None:
         """None if the script marks no steps."""
-        if not self._stretches["TRAINING_PREP"] or not clock_ns:
+        if self._first_step_ns == math.inf or not clock_ns:
             return None
-        stretches: dict[str, Any] = self._stretches | {
-            "GOODPUT": [(start, end) for _, start, end in self._steps],
-            "ELASTIC_SLICE_DOWN": [outage for own in self._outages for outage in own],
-            "OTHER": [(0, clock_ns)],
-        }
-        edges = np.unique(
-            np.minimum([x for own in stretches.values() for s in own for x in s], clock_ns)
-        )
-        lengths, seconds = np.diff(edges) / 1e9, {}
-        up = 1 - np.mean([_covered(edges, own) for own in self._outages], axis=0)
-        free = np.ones(len(lengths), bool)
-        for kind in _KINDS:
-            mine = free & _covered(edges, stretches.get(kind, []))
-            seconds[kind], free = float(lengths @ mine), free & ~mine
-            if kind == "GOODPUT":
-                stepping = float(lengths @ (mine * up)) / max(seconds[kind], 1e-12)
+        intervals = self._intervals_by_precedence(clock_ns)
+        grid = _Grid(itertools.chain(*intervals.values()), clock_ns)
+        share_up = 1 - np.mean([grid.covered(outages) for outages in self._outages], axis=0)
+        cells = {}
+        unclaimed = np.ones_like(grid.seconds, dtype=bool)
+        for kind, own in intervals.items():
+            cells[kind] = unclaimed & grid.covered(own)
+            unclaimed &= ~cells[kind]
+        seconds = {kind: float(grid.seconds[cells[kind]].sum()) for kind in _REPORTED_ORDER}
+        up_seconds = grid.seconds * share_up
+        stepping_up_seconds = float(up_seconds[cells[_GOODPUT]].sum())
         return {
-            "fraction": seconds["GOODPUT"] / (clock_ns / 1e9),
-            "steps": len(self._steps),
+            "fraction": seconds[_GOODPUT] / (clock_ns / 1e9),
+            "steps": sum(len(tenant.kept_steps) for tenant in self._tenants.values()),
             "seconds": seconds,
-            "stepping_slice_efficiency": stepping,
-            "available_slice_efficiency": float(lengths @ up) / (clock_ns / 1e9),
+            "stepping_slice_efficiency": stepping_up_seconds / max(seconds[_GOODPUT], 1e-12),
+            "available_slice_efficiency": float(up_seconds.sum()) / (clock_ns / 1e9),
+        }
+
+    def _intervals_by_precedence(self, clock_ns: int) -> dict[str, list[_Interval]]:
+        """Where intervals overlap, the time goes to the kind that comes first here."""
+        tenants = self._tenants.values()
+        return {
+            _RECOVERY: self._recoveries,
+            _GOODPUT: [part for tenant in tenants for part in tenant.productive(clock_ns)],
+            **{
+                kind: [part for tenant in tenants for part in tenant.badput[kind]]
+                for kind in _TENANT_BADPUT
+            },
+            "ELASTIC_SLICE_DOWN": list(itertools.chain(*self._outages)),
+            "TRAINING_PREP": [_Interval(0, self._first_step_ns)],
+            "OTHER": [_Interval(0, clock_ns)],
         }
 
 
-def _covered(edges: np.ndarray, stretches: Any) -> np.ndarray:
-    """Whether each interval between `edges` lies within one of `stretches`."""
-    starts, ends = np.sort(np.reshape(stretches, (-1, 2)).T)
-    depth = np.searchsorted(starts, edges[:-1], "right") - np.searchsorted(
-        ends, edges[:-1], "right"
-    )
-    return np.asarray(depth > 0)
+class _Grid:
+    """Cuts time into cells at each start and end, so that an interval is a set of whole cells."""
+
+    def __init__(self, intervals: Iterable[_Interval], clock_ns: int) -> None:
+        times_ns = np.fromiter(itertools.chain.from_iterable(intervals), float)
+        self._edges_ns = np.unique(np.minimum(times_ns, float(clock_ns)))
+        self.seconds = np.diff(self._edges_ns) / 1e9
+
+    def covered(self, intervals: Sequence[_Interval]) -> NDArray[np.bool_]:
+        """Whether each cell lies within one of `intervals`."""
+        times_ns = np.fromiter(itertools.chain.from_iterable(intervals), float)
+        started = np.searchsorted(np.sort(times_ns[0::2]), self._edges_ns[:-1], "right")
+        ended = np.searchsorted(np.sort(times_ns[1::2]), self._edges_ns[:-1], "right")
+        return np.asarray(started > ended)
+
+    def intervals(self, cells: NDArray[np.bool_]) -> list[_Interval]:
+        starts_ns = self._edges_ns[:-1][cells].tolist()
+        ends_ns = self._edges_ns[1:][cells].tolist()
+        return list(map(_Interval, starts_ns, ends_ns))

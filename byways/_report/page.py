@@ -4,13 +4,14 @@ import importlib.util
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jinja2
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from byways._report import event_table
+from byways._report.event_files import COLUMNS
+from byways._report.folder import describe_write_error, find_result, write_result
 from byways._report.page_data import page_data
 from byways._report.summary import SCHEMA
 from byways._report.text import duration
@@ -22,7 +23,19 @@ _LISTED_OPS = 12
 
 
 def write_page(folder: Path) -> Path:
+    """Builds the page of the run in `folder` again, and returns its path."""
     summary, events = _read(folder)
+    try:
+        return write_result(folder, "report.html", _render(summary, events))
+    except OSError as error:
+        raise ConfigError(describe_write_error(folder, ["report.html"], error)) from None
+
+
+def render_page(summary: Mapping[str, Any], events_parquet: IO[bytes]) -> bytes:
+    return _render(summary, pq.ParquetFile(events_parquet).read(COLUMNS))
+
+
+def _render(summary: Mapping[str, Any], events: pa.Table) -> bytes:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"duration": duration, "size": size_text}
     page = environment.from_string((_ASSETS / "report.html").read_text("utf-8")).render(
@@ -33,22 +46,18 @@ def write_page(folder: Path) -> Path:
         plotly=_plotly_source(),
         script=(_ASSETS / "report.js").read_text("utf-8"),
     )
-    try:
-        (path := folder / "report.html").write_text(page, "utf-8", errors="replace")
-    except OSError as error:
-        raise ConfigError(f"cannot write {folder / 'report.html'}: {error.strerror}") from None
-    return path
+    return page.encode(errors="backslashreplace")
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], pa.Table]:
     try:
-        summary = json.loads((folder / "summary.json").read_bytes())
+        summary = json.loads(find_result(folder, "summary.json").read_bytes())
         if (version := summary["schema"]) != SCHEMA:
             raise ConfigError(
                 f"{folder} has format {version}, and this Byways reads {SCHEMA}; upgrade it"
             )
-        file = pq.ParquetFile(folder / "events.parquet")
-        return summary, file.read(event_table.COLUMNS)
+        file = pq.ParquetFile(find_result(folder, "events.parquet"))
+        return summary, file.read(COLUMNS)
     except ConfigError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:

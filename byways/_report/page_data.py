@@ -48,19 +48,21 @@ def page_data(summary: Mapping[str, Any], events: pa.Table) -> dict[str, Any]:
 
 
 class _Columns:
+    """The events as NumPy arrays, from which each of the page's series is cut."""
+
     def __init__(self, events: pa.Table) -> None:
         self._events = events
-        kinds, names = (
-            events[key].combine_chunks().dictionary_encode() for key in ("kind", "name")
-        )
-        self._kinds, self._kind = kinds.dictionary.to_pylist(), kinds.indices.to_numpy()
-        self.names, self._name = names.dictionary.to_pylist(), names.indices.to_numpy()
-        self._start, self._end = (events[key].to_numpy() / 1e9 for key in ("start_ns", "end_ns"))
+        kinds = events["kind"].combine_chunks().dictionary_encode()
+        self._kinds = kinds.dictionary.to_pylist()
+        self._kind = kinds.indices.to_numpy()
+        names = events["name"].combine_chunks().dictionary_encode()
+        self.names = names.dictionary.to_pylist()
+        self._name = names.indices.to_numpy()
+        self._start_seconds = events["start_ns"].to_numpy() / 1e9
+        self._end_seconds = events["end_ns"].to_numpy() / 1e9
         slices = events["slices"].combine_chunks()
-        self._slice, self._slice_counts = (
-            slices.flatten().to_numpy(),
-            np.diff(slices.offsets.to_numpy()),
-        )
+        self._slice = slices.flatten().to_numpy()
+        self._slice_counts = np.diff(slices.offsets.to_numpy())
         self._row_of_slice = np.repeat(np.arange(len(events)), self._slice_counts)
 
     def is_kind(self, *kinds: str) -> _Array:
@@ -71,28 +73,31 @@ class _Columns:
 
     def lane(self, title: str, rows: _Array) -> dict[str, Any]:
         """Gzipped, in order of start: the starts as f64, durations as f32 and names as u32."""
-        rows = rows[np.argsort(self._start[rows], kind="stable")]
-        start, end = self._start[rows], self._end[rows]
+        rows = rows[np.argsort(self._start_seconds[rows], kind="stable")]
+        start, end = self._start_seconds[rows], self._end_seconds[rows]
         parts = start.astype("<f8"), (end - start).astype("<f4"), self._name[rows].astype("<u4")
         packed = gzip.compress(b"".join(part.tobytes() for part in parts), 1, mtime=0)
         return {"title": title, "count": len(rows), "packed": base64.b64encode(packed).decode()}
 
     def hbm_gib(self, rows: _Array, edges: _Array) -> list[float]:
         """The most that a request in each bin needed. A bin with none repeats the one before."""
-        needs, peaks = self._events["hbm_bytes"].to_numpy()[rows], np.zeros(_BINS)
-        bins = np.minimum(np.searchsorted(edges, self._start[rows], "right") - 1, _BINS - 1)
+        needs = self._events["hbm_bytes"].to_numpy()[rows]
+        peaks = np.zeros(_BINS)
+        bins = np.minimum(np.searchsorted(edges, self._start_seconds[rows], "right") - 1, _BINS - 1)
         np.maximum.at(peaks, bins, needs / 2**30)
-        gib: list[float] = peaks[np.maximum.accumulate(np.arange(_BINS) * (peaks > 0))].tolist()
+        last_used_bin = np.maximum.accumulate(np.where(peaks > 0, np.arange(_BINS), 0))
+        gib: list[float] = peaks[last_used_bin].tolist()
         return gib
 
     def link_share(self, link: str, edges: _Array, slices: int) -> list[float]:
         """The mean number of transfers and stalled programs on a slice, in each bin."""
         seconds = self._events[f"{link.lower()}_ns"].to_numpy() / 1e9 * self._slice_counts / slices
-        rows = np.flatnonzero((seconds > 0) & (self._end > self._start))
+        rows = np.flatnonzero((seconds > 0) & (self._end_seconds > self._start_seconds))
         if not len(rows):
             return [0] * _BINS
-        rate = seconds[rows] / (self._end - self._start)[rows]  # spread over the whole event
-        times = np.concatenate([self._start[rows], self._end[rows]])
+        # An event's link time is spread over its whole length.
+        rate = seconds[rows] / (self._end_seconds - self._start_seconds)[rows]
+        times = np.concatenate([self._start_seconds[rows], self._end_seconds[rows]])
         order = np.argsort(times)
         rates = np.cumsum(np.concatenate([rate, -rate])[order])
         total = np.concatenate([[0], np.cumsum(rates[:-1] * np.diff(times[order]))])

@@ -1,120 +1,189 @@
-"""Collects a run's events as they come, and writes its folder."""
+"""Builds a run's results from the controller's journal."""
 
+import contextlib
+import dataclasses
 import json
+import tempfile
 import threading
 import time
-from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, assert_never
 
+import structlog
+
+from byways._report import folder
 from byways._report.compiles import Compiles
-from byways._report.diagnosis import diagnose
-from byways._report.event_table import EventTable
-from byways._report.faults import FaultLog
+from byways._report.event_files import EventTable, Trace
 from byways._report.goodput import Goodput
-from byways._report.page import write_page
-from byways._report.summary import SCHEMA, Totals
-from byways._report.trace import Trace
+from byways._report.page import render_page
+from byways._report.summary import SCHEMA, FaultLog, Totals, diagnose
 from byways.cluster.config.schema import Config
-from byways.programs.controller.ledger import Ledger
+from byways.programs import journal
 from byways.programs.cost.capacity import Verdict
-from byways.programs.graph import Receipt
+from byways.programs.timeline.events import Event
 
 
 class Recorder:
-    """Events go to disk as they come, so a long run holds only its totals in memory."""
+    """Takes the journal page by page, and at the end writes the results to `out`, if given.
+
+    Events go to disk as they come, so a long run holds little more than its totals in memory.
+    A full disk raises nothing: after `finish`, `write_error` says what is missing.
+    """
 
     def __init__(self, config: Config, shapes_only: bool, out: Path | None) -> None:
-        self._config, self._shapes_only, self._out = config, shapes_only, out
+        self.nodes: list[list[str]] = [[] for _ in range(config.fleet.slices)]  # Ray's, by slice
+        self.clock_ns = 0
+        self.program_runs = 0
+        self.write_error: str | None = None
+        self._config = config
+        self._shapes_only = shapes_only
         self._lock = threading.Lock()
         self._started_wall_seconds = time.monotonic()
+        self._files = None if out is None else _ResultFiles(out, config)
         self._totals = Totals(config)
-        self._files: list[EventTable | Trace] = []
-        if out is not None:
-            for name in ("summary.json", "report.html", "events.parquet"):  # another run's
-                (out / name).unlink(missing_ok=True)
-        self.open_files()
-        self.ledger = Ledger(config.hardware)
-        self.compiles, self.faults = Compiles(), FaultLog(config.faults)
-        self.tenant_device_ns: Counter[int] = Counter()
-        self.nodes: list[list[str]] = [[] for _ in range(config.fleet.slices)]  # Ray's, by slice
-        self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
         self._goodput = Goodput(config.fleet.slices)
-        self._skipped_runs = self._zero_reads = 0
-        self.clock_ns = self.program_runs = 0
-
-    def open_files(self) -> None:
-        """May be called again before the first event, in case the folder was removed."""
-        if self._out is not None and not (self._out / "events.parquet").exists():
-            self._out.mkdir(parents=True, exist_ok=True)
-            self._files = [
-                EventTable(self._out / "events.parquet"),
-                Trace(self._out / "trace.json.gz", self._config.hardware),
-            ]
+        self._compiles = Compiles()
+        self._faults = FaultLog(config.faults)
+        self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
+        self._hbm_peak_bytes = (0,) * config.fleet.slices
+        self._skipped_runs = 0
+        self._zero_reads = 0
 
     @property
     def wall_seconds(self) -> float:
         return time.monotonic() - self._started_wall_seconds
 
-    def add(self, receipt: Receipt) -> None:
+    def add(self, page: journal.JournalPage) -> None:
         with self._lock:
-            self.clock_ns = receipt.clock_ns
-            for event in receipt.events:
-                if event.kind == "compute":
-                    self.program_runs += 1
-                    device_ns = (event.end_ns - event.start_ns) * sum(event.devices)
-                    self.tenant_device_ns[event.tenant] += device_ns
-                elif event.kind == "fault":
-                    self.faults.add(event)
-                self._totals.add(event)
-                self._goodput.add(event)
-                for file in self._files:
-                    file.add(event)
-
-    def note_hbm(self, name: str, verdict: Verdict, reason: str) -> None:
-        with self._lock:
-            self._hbm_warnings.setdefault((name, verdict), reason)
-
-    def count_skipped_run(self) -> None:
-        self._skipped_runs += 1
-
-    def count_zero_read(self) -> None:
-        self._zero_reads += 1
+            self.clock_ns = page.clock_ns
+            self._hbm_peak_bytes = page.hbm_peak_bytes
+            self._skipped_runs = page.skipped_runs
+            self._zero_reads = page.zero_reads
+            for entry in page.entries:
+                self._add_entry(entry)
 
     def finish(self, exit_status: int | None, fleet_error: str | None) -> dict[str, Any]:
-        """Completes the files, and returns the summary."""
+        """Returns the summary. The first call also writes the results."""
         with self._lock:
-            files, self._files = self._files, []
-            totals = self._totals.summary(self.clock_ns)
-            for part, peak_bytes in zip(totals["slices"], self.ledger.peaks_bytes(), strict=True):
-                part |= {
-                    "hbm_peak_bytes": peak_bytes,
-                    "nodes": sorted({*self.nodes[part["index"]]}),
-                }
-            summary = {
-                "schema": SCHEMA,
-                "fleet": self._config.hardware.describe(),
-                "exit_status": exit_status,
-                "fleet_error": fleet_error,
-                "wall_seconds": self.wall_seconds,
-                **totals,
-                "hbm_capacity_bytes": self._config.hardware.chip.usable_hbm_bytes,
-                "goodput": self._goodput.summary(self.clock_ns),
-                **self.faults.summary(),
-                **diagnose(totals, self.compiles),
-                "cache": self.compiles.cache_summary(),
-                "hbm_warnings": [
-                    {"verdict": verdict, "reason": reason}
-                    for (_, verdict), reason in self._hbm_warnings.items()
-                ],
-                "shapes_only": self._shapes_only,
-                "skipped_runs": self._skipped_runs,
-                "zero_reads": self._zero_reads,
-                "config": self._config.model_dump(mode="json"),
-            }
-        for file in files:
-            file.close()
-        if self._out is not None:
-            (self._out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
-            write_page(self._out)
+            summary = self._summary(exit_status, fleet_error)
+            if self._files is not None:
+                self.write_error = self._files.write(summary)
+                self._files = None
         return summary
+
+    def _add_entry(self, entry: journal.Entry) -> None:
+        match entry:
+            case Event():
+                self._add_event(_encodable_event(entry))
+            case journal.Compilation():
+                self._compiles.add(dataclasses.replace(entry, name=_encodable(entry.name)))
+            case journal.HbmWarning():
+                self._hbm_warnings.setdefault((entry.name, entry.verdict), entry.reason)
+            case journal.Unpriced():
+                self._compiles.unpriced.add(entry.note)
+            case journal.InjectedFault():
+                self._faults.expect(entry.text)
+            case journal.ReplacedHost():
+                structlog.get_logger().warning(f"Replacing a host, since {entry.reason}")
+                self._faults.add_real_failure(entry.reason)
+            case _:
+                assert_never(entry)
+
+    def _add_event(self, event: Event) -> None:
+        if event.kind == "compute":
+            self.program_runs += 1
+        elif event.kind == "fault":
+            self._faults.add(event)
+        self._totals.add(event)
+        self._goodput.add(event)
+        if self._files is not None:
+            self._files.add(event)
+
+    def _summary(self, exit_status: int | None, fleet_error: str | None) -> dict[str, Any]:
+        totals = self._totals.summary(self.clock_ns, self._goodput.mean_step_seconds)
+        for index, row in enumerate(totals["slices"]):
+            row["hbm_peak_bytes"] = self._hbm_peak_bytes[index]
+            row["nodes"] = sorted(set(self.nodes[index]))
+        return {
+            "schema": SCHEMA,  # `ownership` knows a summary by its first three keys
+            "fleet": self._config.hardware.describe(),
+            "exit_status": exit_status,
+            "fleet_error": fleet_error,
+            "wall_seconds": self.wall_seconds,
+            **totals,
+            "hbm_capacity_bytes": self._config.hardware.chip.usable_hbm_bytes,
+            "goodput": self._goodput.summary(self.clock_ns),
+            **self._faults.summary(),
+            **diagnose(totals, self._compiles),
+            "cache": self._compiles.cache_summary(),
+            "hbm_warnings": [
+                {"verdict": verdict, "reason": reason}
+                for (_, verdict), reason in self._hbm_warnings.items()
+            ],
+            "shapes_only": self._shapes_only,
+            "skipped_runs": self._skipped_runs,
+            "zero_reads": self._zero_reads,
+            "config": self._config.model_dump(mode="json"),
+        }
+
+
+class _ResultFiles:
+    """Keeps a run's files out of the folder until the end, since the script may clear it."""
+
+    def __init__(self, out: Path, config: Config) -> None:
+        self._out = out
+        self._table = EventTable()
+        self._streams: list[EventTable | Trace] = [self._table, Trace(config.hardware)]
+        self._errors: dict[str, OSError] = {}
+        with contextlib.suppress(OSError):  # `write` reports a folder that cannot be written to
+            folder.remove_results(out)
+
+    def add(self, event: Event) -> None:
+        for stream in self._streams:
+            stream.add(event)
+
+    def write(self, summary: dict[str, Any]) -> str | None:
+        """Returns what went wrong. The slow page comes last, in case this process is killed."""
+        self._place("summary.json", json.dumps(summary, indent=2).encode() + b"\n")
+        for stream in self._streams:
+            stream.complete()
+            if stream.spool.error is None:
+                self._place(stream.name, stream.spool.rewound())
+        if self._table.spool.error is None:
+            self._place("report.html", render_page(summary, self._table.spool.rewound()))
+        for stream in self._streams:
+            stream.spool.close()
+        return self._describe_errors()
+
+    def _place(self, name: str, content: bytes | IO[bytes]) -> None:
+        try:
+            folder.write_result(self._out, name, content)
+        except OSError as error:
+            self._errors[name] = error
+
+    def _describe_errors(self) -> str | None:
+        sentences = []
+        if self._errors:
+            first_error = next(iter(self._errors.values()))
+            sentences.append(folder.describe_write_error(self._out, self._errors, first_error))
+        lost = {stream.name: stream.spool.error for stream in self._streams if stream.spool.error}
+        if lost:
+            names = [*lost, "report.html"] if self._table.name in lost else list(lost)
+            sentences.append(
+                f"{self._out} lacks {', '.join(names)}, since the events could not be kept in "
+                f"{tempfile.tempdir or 'a temporary folder'}: {next(iter(lost.values())).strerror}"
+                ". Free some space there, or set TMPDIR to another folder."
+            )
+        return " ".join(sentences) or None
+
+
+def _encodable(text: str) -> str:
+    """Spells out lone surrogates, as in a file name that is not UTF-8, which Parquet refuses."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _encodable_event(event: Event) -> Event:
+    if event.name.isascii() and (event.labels or "").isascii():
+        return event
+    labels = event.labels and _encodable(event.labels)
+    return dataclasses.replace(event, name=_encodable(event.name), labels=labels)

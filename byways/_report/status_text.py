@@ -1,7 +1,7 @@
 """What `byways status` prints."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from byways._report.text import duration, print_table
@@ -13,7 +13,14 @@ def print_status(address: str, status: Mapping[str, Any]) -> None:
     print(f"{address}: {status['fleet']}, at {duration(status['simulated_seconds'])} simulated\n")
     if status["serving"]:
         _print_tenants(status)
-    rows, first = [], 0
+    _print_devices(status)
+    _print_faults(status["faults"])
+
+
+def _print_devices(status: Mapping[str, Any]) -> None:
+    """Neighbours in the same state share a row."""
+    rows = []
+    first = 0
     for device, alike in itertools.groupby(status["devices"]):
         last = first + len(list(alike)) - 1
         used = f"{size_text(device['hbm_bytes'])} of {size_text(status['hbm_capacity_bytes'])}"
@@ -23,10 +30,14 @@ def print_status(address: str, status: Mapping[str, Any]) -> None:
         )
         first = last + 1
     print_table(["devices", "slice", "pending programs", "running", "HBM of each"], rows)
-    links = [f for f in status["faults"] if f["effect"] in (*FABRIC_KINDS, "ici-link-down")]
+
+
+def _print_faults(faults: Sequence[Mapping[str, Any]]) -> None:
+    links = [f for f in faults if f["effect"] in (*FABRIC_KINDS, "ici-link-down")]
     print(f"\nLinks: {'; '.join(fault['fault'] for fault in links) or 'all healthy'}")
-    for fault in (fault for fault in status["faults"] if fault not in links):
-        print(f"Now {fault['effect']}: {fault['fault']}")
+    for fault in faults:
+        if fault not in links:
+            print(f"Now {fault['effect']}: {fault['fault']}")
 
 
 def _print_tenants(status: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The short table that ends a run."""
+"""Text for the terminal: durations, tables, and the short account that ends a run."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

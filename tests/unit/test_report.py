@@ -16,7 +16,7 @@ from byways import BywaysError
 from byways._cli import app
 from byways._report.recorder import Recorder
 from byways.cluster.config.schema import Config
-from byways.programs.graph import Receipt
+from byways.programs.journal import JournalPage
 from byways.programs.timeline.events import Event
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><b>&amp;"
@@ -35,7 +35,7 @@ def folder(tmp_path):
             "fault", "slice lost", 2 * 10**9, 3 * 10**9, (0,), labels='{"fault": "x", "ends": true}'
         ),
     )
-    recorder.add(Receipt((), events, 4 * 10**9))
+    recorder.add(JournalPage(events, 4 * 10**9, (0, 0), 0, 0, None, None))
     recorder.finish(0, HOSTILE)
     return tmp_path
 

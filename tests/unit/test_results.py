@@ -1,0 +1,343 @@
+"""A run's results and their folder, from made-up journal pages."""
+
+import contextlib
+import gzip
+import io
+import json
+import random
+import resource
+import shutil
+from dataclasses import fields, replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from structlog.testing import capture_logs
+
+from byways._report import comparison, folder
+from byways._report.goodput import Goodput
+from byways._report.page import write_page
+from byways._report.recorder import Recorder
+from byways.cluster.config.schema import Config
+from byways.cluster.errors import ConfigError
+from byways.programs import journal
+from byways.programs.cost.price import Price
+from byways.programs.timeline.events import Event
+
+S = 10**9
+CONFIG = Config(fleet={"tpu": "v5e-1", "slices": 2})
+RESULTS = ["summary.json", "events.parquet", "trace.json.gz", "report.html"]
+WORK = Event("compute", "train", 0, S, (0,), (1,))
+PRICE = Price(
+    **{field.name: 0 for field in fields(Price)}
+    | {"mxu_seconds": 1, "ops": (), "unpriced": (), "assumed": ()}
+)
+SIGNATURE = journal.Signature(0, ("f32[4]",), devices_hash=1, shardings_hash=2, code_hash=3)
+WASTED = "WASTED_PROGRESS_FROM_DISRUPTION"
+UNMARKED_LOG = (
+    '{"host_processes": 1, "ray": "private", "event": "Starting 1 slice", "level": "info", '
+    '"timestamp": "2026-01-01T00:00:00Z"}\n'
+)
+
+
+def page(*entries, clock_ns=4 * S):
+    return journal.JournalPage(entries, clock_ns, (7, 9), 2, 3, None, None)
+
+
+def start(out):
+    recorder = Recorder(CONFIG, False, folder.prepare_folder(out, "--out"))
+    folder.append_log(out, '{"event": "first"}')
+    folder.RayLog(out).write("a notice\n")
+    return recorder
+
+
+def run(out, *entries, clock_ns=4 * S):
+    recorder = start(out)
+    recorder.add(page(*entries, clock_ns=clock_ns))
+    summary = recorder.finish(0, None)
+    assert recorder.write_error is None
+    return summary
+
+
+def drawn(out):
+    events = json.loads(gzip.decompress((out / "trace.json.gz").read_bytes()))["traceEvents"]
+    return [event for event in events if event["ph"] == "X"]
+
+
+def contents(out):
+    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def files_limited_to(size_bytes):
+    """Real writes fail, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_each_kind_of_entry_reaches_the_summary(tmp_path):
+    wider = replace(SIGNATURE, argument_types=("f32[8]",))
+    with capture_logs() as logs:
+        summary = run(
+            tmp_path,
+            WORK,
+            journal.Compilation("train", SIGNATURE, PRICE, ("hit", "hit")),
+            journal.Compilation("train", wider, PRICE, ("hit", "miss")),
+            journal.HbmWarning("train", "overflows", "first"),
+            journal.HbmWarning("train", "overflows", "second"),
+            journal.Unpriced("Python"),
+            journal.InjectedFault("never"),
+            journal.ReplacedHost("it died"),
+        )
+    assert json.loads((tmp_path / "summary.json").read_text()) == summary
+    cause = "argument 0 changed from f32[4] to f32[8]"
+    assert summary["cache"] == {
+        "hits": 1,
+        "misses": 1,
+        "causes": [{"name": "train", "cache": "miss", "cause": cause}],
+    }
+    assert summary["hbm_warnings"] == [{"verdict": "overflows", "reason": "first"}]
+    assert [row["hbm_peak_bytes"] for row in summary["slices"]] == [7, 9]
+    assert (summary["skipped_runs"], summary["zero_reads"]) == (2, 3)
+    assert (summary["unpriced"], summary["unfired_faults"]) == (["Python"], ["never"])
+    assert (summary["real_failures"], summary["repeatable"]) == (["it died"], False)
+    assert [log["event"] for log in logs] == ["Replacing a host, since it died"]
+
+
+def test_a_fleet_that_never_started_leaves_results(tmp_path):
+    assert start(tmp_path).finish(None, "no Ray")["fleet_error"] == "no Ray"
+    assert all((tmp_path / name).exists() for name in RESULTS)
+
+
+@pytest.mark.parametrize("name", [*RESULTS, "log.jsonl", "ray.log"])
+def test_a_users_file_is_refused_before_anything_changes(tmp_path, name):
+    run(tmp_path, WORK)
+    (tmp_path / name).write_text('{"event": "epoch", "level": "info", "timestamp": "now"}\n')
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match=f"--out .*{name}.*choose another folder"):
+        folder.prepare_folder(tmp_path, "--out")
+    assert contents(tmp_path) == before
+
+
+def test_a_users_real_table_and_trace_are_refused(tmp_path):
+    run(tmp_path, WORK)
+    pq.write_table(pa.table({"loss": [1.0]}), tmp_path / "events.parquet")
+    (tmp_path / "trace.json.gz").write_bytes(gzip.compress(b'{"traceEvents": []}'))
+    for name in ("events.parquet", "trace.json.gz"):
+        with pytest.raises(ConfigError, match=name):
+            folder.prepare_folder(tmp_path, "out")
+        (tmp_path / name).unlink()
+
+
+def test_a_second_run_replaces_the_first_and_nothing_else(tmp_path):
+    (tmp_path / "model.ckpt").write_text("weights")
+    run(tmp_path, WORK)
+    names = set(contents(tmp_path))
+    start(tmp_path)
+    assert not any((tmp_path / name).exists() for name in RESULTS)
+    run(tmp_path, WORK, WORK)
+    assert set(contents(tmp_path)) == names
+    assert len(drawn(tmp_path)) == 2
+    assert (tmp_path / "log.jsonl").read_text() == '{"event": "first"}\n'
+    assert (tmp_path / "ray.log").read_text() == "a notice\n"
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 4, 20])
+def test_an_interrupted_folder_with_no_marker_is_reused(tmp_path, kept_bytes):
+    (tmp_path / "log.jsonl").write_text(UNMARKED_LOG)
+    (tmp_path / "ray.log").write_text("a notice")
+    (tmp_path / "events.parquet").write_bytes((b"PAR1" + bytes(20))[:kept_bytes])
+    with gzip.GzipFile("trace.json.gz", "wb", fileobj=(unfinished := io.BytesIO())):
+        (tmp_path / "trace.json.gz").write_bytes(unfinished.getvalue()[:kept_bytes])
+    run(tmp_path, WORK)
+    assert len(drawn(tmp_path)) == pq.read_table(tmp_path / "events.parquet").num_rows == 1
+
+
+@pytest.mark.parametrize("text", ["", "mine"])
+def test_what_the_script_writes_survives_beside_the_results(tmp_path, text):
+    recorder = start(tmp_path)
+    names = [*RESULTS, "log.jsonl", "ray.log"]
+    for name in names:
+        (tmp_path / name).write_text(text)
+    with capture_logs() as logs:
+        folder.append_log(tmp_path, "second")
+        folder.append_log(tmp_path, "third")
+        folder.RayLog(tmp_path)
+        recorder.finish(0, None)
+    assert write_page(tmp_path) == tmp_path / "byways-report.html"
+    for name in names:
+        assert (tmp_path / name).read_text() == text
+        assert sum(f"wrote byways-{name}" in log["event"] for log in logs) == 1
+    assert (tmp_path / "byways-log.jsonl").read_text() == "second\nthird\n"
+    assert json.loads(folder.find_result(tmp_path, "summary.json").read_text())["schema"] == 1
+
+
+@pytest.mark.parametrize("recreated", [False, True])
+def test_results_survive_a_removed_folder(tmp_path, recreated):
+    recorder = start(out := tmp_path / "out")
+    recorder.add(page(*[WORK] * 3000))
+    shutil.rmtree(out)
+    folder.append_log(out, "dropped")
+    if recreated:
+        out.mkdir()
+    recorder.add(page(WORK))
+    recorder.finish(0, None)
+    assert len(drawn(out)) == pq.read_table(out / "events.parquet").num_rows == 3001
+    assert (out / "report.html").exists()
+    folder.prepare_folder(out, "--out")
+
+
+def test_comparisons_and_sweeps_claim_only_their_names(tmp_path):
+    names = [*folder.comparison_names(1), *folder.sweep_names([3])]
+    (tmp_path / "summary.json").write_text("mine")
+    for _ in range(2):
+        folder.prepare_folder(tmp_path, "--out", names)
+        (folder.claim_subfolder(tmp_path, "seed-3") / "output.txt").write_text("never started")
+        summary = run(folder.claim_subfolder(tmp_path, "case-0"), WORK)
+        comparison.write_plot([comparison.row_of("a", [summary])], tmp_path / "compare.html")
+        folder.write_result(tmp_path, "compare.json", b'{"schema": 1, "cases": [], "failed": []}')
+    assert not list(tmp_path.glob("byways-*"))
+    assert (tmp_path / "summary.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("path", ["compare.json", "compare.html", "case-0/notes", "seed-3"])
+def test_comparisons_and_sweeps_refuse_a_users_files(tmp_path, path):
+    (tmp_path / path).parent.mkdir(exist_ok=True)
+    (tmp_path / path).write_text("mine")
+    names = [*folder.comparison_names(1), *folder.sweep_names([3])]
+    with pytest.raises(ConfigError, match=path.partition("/")[0]):
+        folder.prepare_folder(tmp_path, "--out", names)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("a\udc80", r"a\udc80"), ("", ""), (" ", " "), ("\0é🙂\n", "\0é🙂\n")]
+)
+def test_odd_names(tmp_path, name, shown):
+    summary = run(
+        tmp_path,
+        replace(WORK, name=name),
+        replace(WORK, name=name, kind="transfer"),
+        Event("span", name, 0, S, labels=json.dumps({name: name}, ensure_ascii=False)),
+        journal.Compilation(name, SIGNATURE, PRICE, ("miss",)),
+        journal.Unpriced(name),
+    )
+    assert pq.read_table(tmp_path / "events.parquet")["name"].to_pylist() == [shown] * 3
+    assert list(summary["programs"]) == [summary["computations"][0]["name"]] == [shown]
+
+
+def test_times_past_int64(tmp_path):
+    labels = '{"fault": "x", "ends": true}'
+    fault = Event("fault", "slice lost", 0, 10**30, (0,), labels=labels)
+    huge = replace(WORK, flops=10**20 + 1, size_bytes=2**70)
+    summary = run(tmp_path, fault, huge, Event("span", "step", 0, 2**64), clock_ns=2**65)
+    assert summary["faults"][0]["end_seconds"] == pytest.approx(1e21)
+    assert summary["goodput"]["fraction"] == pytest.approx(0.5)
+    assert pq.read_table(tmp_path / "events.parquet")["end_ns"][0].as_py() == 2**63 - 1
+
+
+@pytest.mark.parametrize(
+    ("room_bytes", "written"), [(0, []), (20_000, RESULTS[:1]), (10**6, RESULTS[:3])]
+)
+def test_a_full_disk_leaves_whole_files_and_a_plain_message(tmp_path, room_bytes, written):
+    recorder = start(tmp_path)
+    before = set(contents(tmp_path))
+    with files_limited_to(room_bytes):
+        recorder.add(page(*(replace(WORK, end_ns=i**2) for i in range(9000))))
+        folder.append_log(tmp_path, "x" * 2 * 10**6)
+        summary = recorder.finish(0, None)
+    assert summary["computations"][0]["runs"] == 9000
+    assert set(contents(tmp_path)) - before == {tmp_path / name for name in written}
+    for name in RESULTS:
+        assert (name in recorder.write_error) == (name not in written)
+    assert str(tmp_path) in recorder.write_error
+    assert "Free some space" in recorder.write_error
+    folder.prepare_folder(tmp_path, "--out")
+
+
+def test_an_event_takes_the_first_free_lane(tmp_path):
+    starts = random.Random(0).choices(range(200), k=500)
+    events = [Event("span", "s", 1000 * start, 1000 * (start + 7)) for start in starts]
+    run(tmp_path, *events)
+    free_from = {}
+    for entry in drawn(tmp_path):
+        free = [thread for thread, time in free_from.items() if time <= entry["ts"]]
+        assert entry["tid"] == free[0] if free else entry["tid"] not in free_from
+        free_from[entry["tid"]] = entry["ts"] + entry["dur"]
+
+
+def test_overlapping_events_do_not_search_every_lane(tmp_path):
+    class Counted(int):
+        comparisons = 0
+
+        def __le__(self, other):
+            Counted.comparisons += 1
+            return int(self) <= other
+
+    run(tmp_path, *[Event("span", "s", 0, Counted(S))] * 2000)
+    assert len({entry["tid"] for entry in drawn(tmp_path)}) == 2000
+    assert 0 < Counted.comparisons < 2000 * 30
+
+
+def span(name, start, end, tenant=0, failed=False, **labels):
+    details = {"tenant": tenant, "failed": failed, "labels": json.dumps(labels)}
+    return Event("span", name, start * S, end * S, **details)
+
+
+def goodput_of(seconds, *events):
+    goodput = Goodput(slices=2)
+    for event in events:
+        goodput.add(event)
+    summary = goodput.summary(seconds * S)
+    assert sum(summary["seconds"].values()) == pytest.approx(seconds)
+    return summary | {"seconds": {kind: s for kind, s in summary["seconds"].items() if s}}
+
+
+def test_goodput_of_a_run_that_rolls_back():
+    summary = goodput_of(
+        12,
+        span("data", 1, 2),
+        span("step", 1, 3, step=0),
+        span("step", 3, 4, step=1),
+        Event("fault", "slice lost", 5 * S, 5 * S, (1,), labels='{"ends": false}'),
+        span("step", 4, 5, failed=True, step=2),
+        Event("restart", "restart", 6 * S, 8 * S),
+        span("restore", 8, 9),
+        span("step", 9, 12, step=1),
+    )
+    assert summary["seconds"] == {
+        "TRAINING_PREP": 1,
+        "DATA_LOADING_SYNC": 1,
+        "GOODPUT": 4,
+        WASTED: 2,
+        "ELASTIC_SLICE_DOWN": 1,
+        "INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION": 2,
+        "UNPRODUCTIVE_CHECKPOINT_RESTORE_TIME": 1,
+    }
+    assert summary["steps"] == 2
+    assert summary["stepping_slice_efficiency"] == pytest.approx((1 + 3 / 2) / 4)
+    assert summary["available_slice_efficiency"] == pytest.approx((5 + 7 / 2) / 12)
+
+
+def test_healthy_tenants_waste_nothing():
+    steps = [span("step", i, i + 1, tenant, step=i) for i in range(3) for tenant in (1, 2)]
+    later = span("step", 3, 4, tenant=3, step=0)
+    summary = goodput_of(4, *steps, span("checkpoint", 0, 1, tenant=1), later)
+    assert (summary["seconds"], summary["steps"]) == ({"GOODPUT": 4}, 7)
+
+
+def test_step_time_counts_a_step_that_was_run_again_but_not_one_that_failed():
+    recorder = Recorder(CONFIG, False, None)
+    steps = span("step", 0, 1, step=0), span("step", 1, 4, step=0), span("step", 4, 9, failed=True)
+    recorder.add(page(*steps, clock_ns=9 * S))
+    summary = recorder.finish(0, None)
+    assert (summary["step_seconds"], summary["goodput"]["steps"]) == (2, 1)
+
+
+def test_no_steps_no_goodput():
+    goodput = Goodput(slices=1)
+    goodput.add(span("data", 0, 1))
+    assert goodput.summary(S) is None
