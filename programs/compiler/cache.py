@@ -53,7 +53,8 @@ class Cache:
         if self.folder is None:
             return "miss", None
         try:
-            entry = _store(self.folder, self.max_bytes).get(_digest(key))
+            with _store(self.folder, self.max_bytes) as store:
+                entry = store.get(_digest(key))
         except _STORE_ERRORS as error:
             if not _is_damage(error):
                 return "miss", None
@@ -74,9 +75,9 @@ class Cache:
         if len(payload) > self.max_bytes:
             return
         try:
-            store = _store(self.folder, self.max_bytes)
-            store.set(_digest(key), hashlib.sha256(payload).digest() + payload)
-            store.cull()
+            with _store(self.folder, self.max_bytes) as store:
+                store.set(_digest(key), hashlib.sha256(payload).digest() + payload)
+                store.cull()
         except _STORE_ERRORS as error:
             if _is_damage(error):
                 _discard_store(self.folder)
@@ -92,21 +93,22 @@ def open_cache(config: CacheConfig) -> Cache:
         for path in folder.iterdir():
             if _OLD_ENTRY.fullmatch(path.name):
                 path.unlink(missing_ok=True)
-    with contextlib.suppress(*_STORE_ERRORS):  # `get` reports and repairs any damage
-        _trim(folder, config.max_bytes)
+    # Any damage is left for `get` to report and repair.
+    with contextlib.suppress(*_STORE_ERRORS), _store(folder, config.max_bytes) as store:
+        _trim(store)
     return Cache(folder, config.max_bytes)
 
 
-def _trim(folder: Path, max_bytes: int) -> None:
-    store = _store(folder, max_bytes)
+def _trim(store: diskcache.Cache) -> None:
     store.cull()
     # A write that was killed, or met a full disk, leaves a file that the database does not count.
-    if sum(path.stat().st_size for path in (folder / _STORE).rglob("*.val")) > max_bytes:
+    if sum(path.stat().st_size for path in Path(store.directory).rglob("*.val")) > store.size_limit:
         with contextlib.suppress(Warning):  # raised under `-W error`
             store.check(fix=True)
 
 
 def _store(folder: Path, max_bytes: int) -> diskcache.Cache:
+    """Use it in a `with` block, whose end releases any lock that a failed commit still holds."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     (folder / _STORE).mkdir(0o700, exist_ok=True)
     database = folder / _STORE / diskcache.core.DBNAME
@@ -134,9 +136,11 @@ def _connect(database: Path, inode: int, max_bytes: int) -> diskcache.Cache:
     )
 
 
-def _is_damage(error: Exception) -> bool:
+def _is_damage(error: BaseException) -> bool:
     if isinstance(error, OSError | diskcache.Timeout):
         return False
+    if isinstance(error.__context__, sqlite3.Error):  # diskcache's rollback failed in its turn
+        return _is_damage(error.__context__)
     return not getattr(error, "sqlite_errorname", "").startswith(_UNAVAILABLE)
 
 
