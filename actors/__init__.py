@@ -1,1 +1,1 @@
-"""The Ray actors: thin shells over the logic in `programs` and `cluster`."""
+"""The four actors, thin shells over `programs` and `cluster`, and the two ways to run them."""

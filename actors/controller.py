@@ -1,77 +1,98 @@
-"""The controller actor: gives all gangs one order, issues them, and owns the timeline."""
+"""The controller actor."""
 
-import pickle
-from collections import defaultdict
-from dataclasses import replace
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import ray
-
-from byways.actors import calls
-from byways.actors.calls import Handle, Lost, actor_class
-from byways.cluster.config.schema import Config
-from byways.cluster.errors import FleetError
+from byways.actors.substrate import Handle, Pulse, Substrate
 from byways.cluster.faults import Fault
 from byways.cluster.network.sharing import Completion, NewFlows
-from byways.programs import graph
-from byways.programs.controller.placement import Placement
-from byways.programs.timeline.shared_timeline import SharedTimeline
-from byways.programs.timeline.timeline import Timeline
+from byways.programs.controller.hosts import HostAddress
+from byways.programs.controller.state import FleetSettings, FleetState
+from byways.programs.journal import JournalPage
+from byways.programs.runtime import instructions as do
 
-# Each level of heartbeats waits longer than the one below, so that the culprit gets the blame.
-HEARTBEAT_MARGIN_WALL_SECONDS = 3
+if TYPE_CHECKING:
+    from byways.programs.protocol.server import ProtocolServer
+
+_T = TypeVar("_T")
 
 
 class Controller:
-    def __init__(self, config: Config, shared: bool, slices: list[Handle], network: Handle) -> None:
-        self._config, self._slices, self._network = config, slices, network
-        self._placement = Placement(config.host_map)
-        self._timeline = (SharedTimeline if shared else Timeline)(config, self._advance_network)
-        self._launches = calls.Unawaited()
-        self._host_replies: dict[int, int] = {}  # by ticket
-        calls.collect_garbage_rarely()
+    """Serves the protocol and owns the fleet's state. Its methods pass work to one event loop."""
 
-    def submit(self, nodes: graph.Graph) -> graph.Receipt:
-        """Issues a graph to the slices, and simulates it while they run it."""
-        for _, node in nodes:
-            replies = self._placement.add(node)
-            if isinstance(node, graph.Ticketed):
-                self._host_replies[node.ticket] = replies
-        self._launch()
-        for tenant, node in nodes:
-            self._timeline.add(tenant, node)
-        receipt = self._timeline.receipt()
-        answers = (
-            replace(a, host_replies=self._host_replies.pop(a.ticket)) for a in receipt.answers
-        )
-        return replace(receipt, answers=tuple(answers))
+    def __init__(self, substrate: Substrate, settings: FleetSettings, network: Handle) -> None:
+        self._substrate = substrate
+        self._network = network
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="controller", daemon=True).start()
+        self._server: ProtocolServer | None = None
+        self.state = self._call(lambda: FleetState(settings, self._advance_network))
 
-    def sends_issued(self) -> int:
-        return self._placement.next_send_key
+    # From the launcher.
 
-    @ray.method(concurrency_group="heartbeat")
-    def heartbeat(self) -> Lost:
-        actors = {f"slice {i}": actor for i, actor in enumerate(self._slices)}
-        lost = calls.heartbeats(
-            {**actors, "the network actor": self._network},
-            self._config.ray.heartbeat_timeout_wall_seconds + HEARTBEAT_MARGIN_WALL_SECONDS,
-        )
-        if failed := self._launches.failed():
-            raise FleetError(next(iter(failed.values())))
-        return lost
+    def listen(self, host: str, port: int) -> str:
+        """Starts serving, and returns HOST:PORT."""
+        from byways.programs.protocol.server import ProtocolServer  # which takes seconds to load
 
-    def _launch(self) -> None:
-        by_slice: dict[int, dict[int, bytes]] = defaultdict(dict)
-        for host, instructions in self._placement.take().items():
-            by_slice[host // self._config.host_map.per_slice][host] = pickle.dumps(instructions)
-        for index, batches in by_slice.items():
-            self._launches.add(self._slices[index].launch.remote(batches), f"slice {index}")
+        self._server = server = self._call(lambda: ProtocolServer(self.state))
+        return self.run(server.start(host, port))
+
+    def next_page(self) -> JournalPage:
+        return self.run(self.state.next_page())
+
+    def restart(self, timeout_wall_seconds: float) -> None:
+        """With many controllers: lets time pass until the ended script may start again."""
+        self.wait_for_clients(timeout_wall_seconds)
+        self.run(self.state.restart())
+
+    def wait_for_clients(self, timeout_wall_seconds: float | None) -> None:
+        if self._server:
+            self.run(self._server.wait_for_clients(timeout_wall_seconds))
+
+    def disconnect_clients(self) -> None:
+        if self._server:
+            self.run(self._server.stop())
+
+    def finish(self) -> JournalPage:
+        """Plays out all that was dispatched, and returns the last page. Nothing runs after it."""
+        return self.run(self.state.finish())
+
+    def fail(self, reason: str) -> None:
+        self._loop.call_soon_threadsafe(self.state.fail, reason)
+
+    def heartbeat(self) -> Pulse:
+        """A host that has missed instructions is of no more use, and its slice will replace it."""
+        for host in self.state.hosts.all():
+            handle = cast(Handle, host.address.mailbox)
+            if handle.has_missed_calls():
+                handle.kill()
+        return self._substrate.pulse()
+
+    def stop(self) -> None:
+        self.fail("the fleet has ended")
+
+    # From slices and hosts.
+
+    def add_host(self, address: HostAddress, replaces_because: str | None) -> None:
+        self._call(lambda: self.state.add_host(address, replaces_because))
+
+    def complete(self, completions: Sequence[do.Completion]) -> None:
+        self._loop.call_soon_threadsafe(self.state.hosts.complete, completions)
+
+    def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def _call(self, function: Callable[[], _T]) -> _T:
+        async def call() -> _T:
+            return function()
+
+        return self.run(call())
 
     def _advance_network(
         self, time_ns: int, new_flows: NewFlows, new_faults: tuple[Fault, ...]
     ) -> Completion | None:
-        ref = self._network.advance.remote(time_ns, new_flows, new_faults)
-        completion: Completion | None = calls.result(ref, "the network actor")
-        return completion
-
-
-ControllerActor = actor_class(Controller, "heartbeat")
+        """It has no deadline: if the network freezes, the launcher ends it."""
+        answer = self._network.ask("advance", time_ns, new_flows, new_faults)
+        return cast(Completion | None, answer.result())

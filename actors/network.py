@@ -1,15 +1,16 @@
-"""The network actor: owns the flows in flight, and says when they finish."""
+"""The network actor."""
 
-import ray
-
-from byways.actors.calls import Lost, actor_class
+from byways.actors.substrate import Pulse, Substrate
 from byways.cluster.config.schema import Config
 from byways.cluster.faults import Fault
 from byways.cluster.network.sharing import Completion, NewFlows, SharedNetwork
 
 
 class Network:
-    def __init__(self, config: Config) -> None:
+    """Owns the links' state and the flows in flight, and tells the controller when each ends."""
+
+    def __init__(self, substrate: Substrate, config: Config) -> None:
+        self._substrate = substrate
         self._network = SharedNetwork(config)
 
     def advance(
@@ -17,9 +18,8 @@ class Network:
     ) -> Completion | None:
         return self._network.advance(time_ns, new_flows, new_faults)
 
-    @ray.method(concurrency_group="heartbeat")
-    def heartbeat(self) -> Lost:
-        return {}
+    def heartbeat(self) -> Pulse:
+        return self._substrate.pulse()
 
-
-NetworkActor = actor_class(Network, "heartbeat")
+    def stop(self) -> None:
+        """It has no threads to end."""

@@ -1,68 +1,93 @@
-"""The slice actor: owns a placement group and its hosts, and launches their work in order."""
+"""The slice actor."""
 
+import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-from byways.actors import calls
-from byways.actors.calls import Lost, Named, actor_class
-from byways.actors.host import HostActor
-from byways.actors.watch import Watch, lost_hosts
+from byways.actors.host import Host
+from byways.actors.substrate import Handle, Pulse, Spot, Substrate
+from byways.actors.watch import CHECK_EVERY_WALL_SECONDS, Watch, await_start, find_lost
 from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError
+from byways.programs.controller.hosts import HostAddress
 
-# Hosts mostly wait, so they reserve no CPU, which stays free for the cluster's own tasks. The
-# bundle names no TPU: a Ray resource of that name makes Ray contact cloud metadata servers.
-_HOST_BUNDLE = {"memory": 64 * 2**20}
+_MOST_REPLACEMENTS = 5  # of one host; past that, the script itself is probably what kills it
 
 
 class Slice:
-    def __init__(self, config: Config, index: int) -> None:
-        self._config, self._index = config, index
-        self._hosts: dict[int, Named] = {}
-        self._watches: dict[int, Watch] = {}
-        self._incarnations: Counter[int] = Counter()
-        self._launches = calls.Unawaited()
+    """Owns the lives of one slice's hosts: it starts them, watches them and replaces them."""
 
-    def start(self, nodes: Sequence[str]) -> list[Named]:
-        """Places each host on its node, and returns their names and handles."""
-        group = ray.util.placement_group(
-            [_HOST_BUNDLE] * len(nodes), bundle_label_selector=list(map(calls.on_node, nodes))
-        )
-        if not group.wait(self._config.ray.start_timeout_wall_seconds):
-            raise FleetError(
-                f"Ray found no room for slice {self._index}, which needs 64 MiB of memory for each "
-                f"of {len(nodes)} hosts; free some in the cluster, or add a node"
-            )
-        return [
-            self._place(process, scheduling_strategy=PlacementGroupSchedulingStrategy(group, i))
-            for i, process in enumerate(self._config.host_map.processes_of_slice(self._index))
-        ]
+    def __init__(
+        self, substrate: Substrate, config: Config, index: int, controller: Handle
+    ) -> None:
+        self._substrate = substrate
+        self._config = config
+        self._index = index
+        self._controller = controller
+        self._stopped = threading.Event()
+        self._replacements: Counter[int] = Counter()
+        self._failure: FleetError | None = None
+        self.watches: dict[int, Watch] = {}  # by host process
 
-    def replace(self, process: int) -> Named:
+    def start(self, nodes: Sequence[str]) -> None:
+        """Starts a host on each of `nodes`, and returns once the controller knows them all."""
+        timeout_wall_seconds = self._config.ray.start_timeout_wall_seconds
+        spots = self._substrate.reserve(nodes, f"slice {self._index}", timeout_wall_seconds)
+        processes = self._config.host_map.processes_of_slice(self._index)
+        for process, spot in zip(processes, spots, strict=True):
+            self._start_host(process, spot)
+        pings = {watch.actor.name: watch.ping() for watch in self.watches.values()}
+        for process, pulse in zip(processes, await_start(pings, timeout_wall_seconds), strict=True):
+            self._introduce(process, pulse, replaces_because=None)
+        threading.Thread(target=self._keep_watch, daemon=True).start()
+
+    def check_hosts(self) -> None:
+        lost = find_lost(list(self.watches.values()))
+        for process, watch in list(self.watches.items()):
+            if watch in lost and not self._stopped.is_set():
+                self._replace(process, lost[watch])
+
+    def heartbeat(self) -> Pulse:
+        if self._failure:
+            raise self._failure
+        return self._substrate.pulse()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for watch in self.watches.values():
+            watch.actor.kill()
+
+    def _keep_watch(self) -> None:
+        try:
+            while not self._stopped.wait(CHECK_EVERY_WALL_SECONDS):
+                self.check_hosts()
+        except FleetError as error:
+            self._failure = error
+
+    def _replace(self, process: int, reason: str) -> None:
         """On this actor's own node, since Ray may not know yet that the host's has gone."""
-        ray.kill(self._hosts[process][1])
-        return self._place(process, label_selector=calls.on_node())
+        self.watches[process].actor.kill()
+        self._replacements[process] += 1
+        if self._replacements[process] > _MOST_REPLACEMENTS:
+            raise FleetError(
+                f"{reason}, after {_MOST_REPLACEMENTS} replacements. If memory ran out, lower "
+                "ray.max_host_processes or use --shapes-only"
+            )
+        self._start_host(process, spot=None)
+        self._introduce(process, self._substrate.pulse(), replaces_because=reason)
 
-    def _place(self, process: int, **options: Any) -> Named:
-        number, earlier = process % self._config.host_map.per_slice, self._incarnations[process]
-        name = f"host {number} of slice {self._index}" + f" (replacement {earlier})" * bool(earlier)
-        self._hosts[process] = name, HostActor.options(**options).remote(name, process)
-        self._watches[process] = Watch(*self._hosts[process], self._config.ray)
-        self._incarnations[process] += 1
-        return self._hosts[process]
+    def _start_host(self, process: int, spot: Spot) -> None:
+        name = f"host {process % self._config.host_map.per_slice} of slice {self._index}"
+        if self._replacements[process]:
+            name += f" (replacement {self._replacements[process]})"
+        host = self._substrate.start(Host, name, name, process, self._controller, spot=spot)
+        self.watches[process] = Watch(host, self._config.ray, self._substrate.pulse().node)
 
-    def launch(self, pickled_instructions: Mapping[int, bytes]) -> None:
-        for process, instructions in pickled_instructions.items():
-            name, host = self._hosts[process]
-            self._launches.add(host.execute.remote(instructions), name)
-
-    @ray.method(concurrency_group="heartbeat")
-    def heartbeat(self) -> Lost:
-        return self._launches.failed() | lost_hosts(list(self._watches.values()))
-
-
-SliceActor = actor_class(Slice, "heartbeat")
+    def _introduce(self, process: int, where: Pulse, replaces_because: str | None) -> None:
+        address = HostAddress(
+            index=process,
+            mailbox=self.watches[process].actor,
+            node=where.node,
+            node_ram_bytes=where.node_ram_bytes,
+        )
+        self._controller.ask("add_host", address, replaces_because).result()

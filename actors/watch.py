@@ -1,71 +1,97 @@
-"""Tells a host that is dead or frozen from one that is only too busy to answer."""
+"""Heartbeats, which tell an actor that is dead or frozen from one that is only busy."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future, wait
+from typing import Any
 
 import psutil
-import ray
 
-from byways.actors import calls
-from byways.actors.calls import Handle, Lost, Ref
+from byways.actors.substrate import Handle, Pulse
 from byways.cluster.config.schema import RayConfig
-from byways.cluster.errors import ProcessLostError
+from byways.cluster.errors import FleetError, ProcessLostError
+
+CHECK_EVERY_WALL_SECONDS = 1
 
 _PATIENCE_WALL_SECONDS = 0.2
+_HEARTBEAT_KEY = "ray.heartbeat_timeout_wall_seconds"
+_START_KEY = "ray.start_timeout_wall_seconds"
 
 
 class Watch:
-    """It is checked once a second. Counting checks forgives a machine that was suspended."""
+    """Follows one actor's heartbeats.
 
-    def __init__(self, name: str, host: Handle, config: RayConfig) -> None:
-        self._name, self._host, self._config = name, host, config
-        self._whereabouts = host.whereabouts.remote()
-        self._ping: Ref | None = None
-        self._silent_checks = self._idle_checks = 0
+    It counts checks, a second apart, and reads no clock, so a suspended machine is forgiven.
+    """
+
+    def __init__(self, actor: Handle, config: RayConfig, own_node: str) -> None:
+        self.actor = actor
+        self._config = config
+        self._own_node = own_node
+        self._pulse: Pulse | None = None
+        self._ping: Future[Pulse] | None = None
         self._cpu_seconds: float | None = None
+        self._silent_checks = 0
+        self._idle_checks = 0
 
-    def ping(self) -> Ref:
+    def ping(self) -> Future[Pulse]:
         if self._ping is None:
-            self._ping = self._host.heartbeat.remote()
-            self._silent_checks = self._idle_checks = 0
+            self._ping = self.actor.ask("heartbeat")
+            self._silent_checks = 0
+            self._idle_checks = 0
         return self._ping
 
-    def check(self) -> Lost:
-        if _is_done(ping := self.ping()):
+    def check(self, given_up_on: type[FleetError]) -> str | None:
+        """Returns why the actor is given up, if it is. Raises any other error that it reports."""
+        if (ping := self.ping()).done():
             self._ping = None
             try:
-                reported: Lost = calls.result(ping, self._name)
-            except ProcessLostError as error:
-                return {self._name: str(error)}
-            return reported
-        before, self._cpu_seconds = self._cpu_seconds, self._used_cpu_seconds()
+                self._pulse = ping.result()
+            except given_up_on as error:
+                return str(error)
+            return None
+        cpu_seconds = self._used_cpu_seconds()
+        is_idle = self._pulse is not None and cpu_seconds == self._cpu_seconds
+        self._cpu_seconds = cpu_seconds
         self._silent_checks += 1
-        self._idle_checks = self._idle_checks + 1 if self._cpu_seconds == before else 0
+        self._idle_checks = self._idle_checks + 1 if is_idle else 0
         limit = self._config.heartbeat_timeout_wall_seconds
         if self._idle_checks >= limit:
-            key = calls.HEARTBEAT_KEY
-        elif self._silent_checks >= max(limit, self._config.start_timeout_wall_seconds):
-            key = calls.START_TIMEOUT_KEY
-        else:
-            return {}
-        return {self._name: calls.silence(self._name, self._silent_checks, key)}
+            return _silence(self.actor.name, self._silent_checks, _HEARTBEAT_KEY)
+        if self._silent_checks >= max(limit, self._config.start_timeout_wall_seconds):
+            return _silence(self.actor.name, self._silent_checks, _START_KEY)
+        return None
 
     def _used_cpu_seconds(self) -> float | None:
-        """None unless the host is on this node."""
-        with contextlib.suppress(psutil.Error, ProcessLostError):
-            if _is_done(self._whereabouts):
-                node, pid = calls.result(self._whereabouts, self._name)
-                if node == ray.get_runtime_context().get_node_id():
-                    return sum(psutil.Process(pid).cpu_times()[:2])
+        """None unless the actor is on this node."""
+        if self._pulse is not None and self._pulse.node == self._own_node:
+            with contextlib.suppress(psutil.Error):
+                times = psutil.Process(self._pulse.pid).cpu_times()
+                return times.user + times.system
         return None
 
 
-def lost_hosts(watches: Collection[Watch]) -> Lost:
-    """Hosts that are lost, or that another reports lost. It hardly waits."""
-    pings = [watch.ping() for watch in watches]
-    ray.wait(pings, num_returns=len(pings), timeout=_PATIENCE_WALL_SECONDS)
-    return {name: reason for watch in watches for name, reason in watch.check().items()}
+def find_lost(
+    watches: Collection[Watch], given_up_on: type[FleetError] = ProcessLostError
+) -> dict[Watch, str]:
+    """Checks each actor once, and gives the reason for each that is lost."""
+    wait([watch.ping() for watch in watches], _PATIENCE_WALL_SECONDS)
+    return {watch: reason for watch in watches if (reason := watch.check(given_up_on))}
 
 
-def _is_done(ref: Ref) -> bool:
-    return bool(ray.wait([ref], timeout=0)[0])
+def await_start(answers: Mapping[str, Future[Any]], timeout_wall_seconds: float) -> list[Any]:
+    """Waits for the first answers of actors that are starting, which `answers` has by name."""
+    waited_wall_seconds = 0
+    while wait(answers.values(), CHECK_EVERY_WALL_SECONDS, "FIRST_EXCEPTION").not_done:
+        for answer in answers.values():
+            if answer.done():
+                answer.result()
+        waited_wall_seconds += CHECK_EVERY_WALL_SECONDS
+        if waited_wall_seconds >= timeout_wall_seconds:
+            name = next((name for name, answer in answers.items() if not answer.done()), "an actor")
+            raise ProcessLostError(_silence(name, waited_wall_seconds, _START_KEY))
+    return [answer.result() for answer in answers.values()]
+
+
+def _silence(name: str, wall_seconds: int, key: str) -> str:
+    return f"{name} did not answer for {wall_seconds} s. If its machine is only slow, raise {key}"

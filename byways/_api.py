@@ -24,6 +24,7 @@ def start(
     config: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     shapes_only: bool = False,
+    embedded: bool = False,
     server: str | None = None,
     exclusive: bool | None = None,
     weight: float | None = None,
@@ -39,20 +40,34 @@ def start(
         config: A configuration file. The default is ./ray_config.yaml, if there is one.
         out: A folder for the results, which are complete when the fleet ends.
         shapes_only: Time large computations without computing them.
+        embedded: Keep the whole fleet in one process, with no Ray. It starts sooner.
         server: HOST:PORT of `byways serve`. This process is then its tenant until it ends.
         exclusive: With `server`, queue for slices that nobody else uses.
         weight: With `server`, this tenant's share of slices that are shared. The default is 1.
     """
-    from byways._launcher import background, remote
+    from byways._launcher import background
+    from byways.programs.controller.pool import TenantRequest
 
-    if server is None and (exclusive, weight) == (None, None):
-        background.start(background.Request(tpu, slices, config, out, shapes_only))
-    elif server is None or config or out or shapes_only:
+    if server is None and exclusive is None and weight is None:
+        request = background.StartRequest(
+            tpu=tpu,
+            slices=slices,
+            config=config,
+            out=out,
+            shapes_only=bool(shapes_only),
+            embedded=bool(embedded),
+        )
+        background.start(request)
+    elif server is None or config or out or shapes_only or embedded:
         raise ConfigError(
-            "exclusive and weight need a server; config, out and shapes_only go to `byways serve`"
+            "exclusive and weight need a server; config, out, shapes_only and embedded go to "
+            "`byways serve`"
         )
     else:
-        background.join(server, tpu, remote.Wish("byways.start", slices, exclusive, weight))
+        asked = TenantRequest(
+            name="byways.start", slices=slices, exclusive=exclusive, weight=weight
+        )
+        background.join(server, tpu, asked)
 
 
 def now() -> float:
@@ -75,7 +90,8 @@ def wait_any(trees: Iterable[Any]) -> int:
     """
     import jax
 
-    link, groups = _fleet("wait_any"), [jax.tree.leaves(tree) for tree in trees]
+    link = _fleet("wait_any")
+    groups = [jax.tree.leaves(tree) for tree in trees]
     if not groups:
         raise ValueError("byways.wait_any got no trees; valid is a list of at least one")
 

@@ -1,56 +1,100 @@
-"""The program graph: plain data that the proxy sends to the controller. It holds no array bytes.
+"""The program graph: what a client has asked of the fleet, as nodes in the client's order.
 
-A *value* is what one node leaves on a list of devices: a shard on each. Values never change, so
-arrays that JAX takes apart or puts together are only lists of references to their shards.
+A node that makes arrays has a `Job`, and the nodes that use those arrays name that job among their
+inputs. Those references are the graph's edges. The graph holds no array bytes.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import repeat
-from typing import Any, Literal
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from byways.cluster.faults import Fault
 from byways.cluster.network.links import Traffic
-from byways.cluster.topology import Devices
-from byways.programs.tiling import Tiling
-from byways.programs.timeline.events import Event
+from byways.cluster.topology import Devices, Fleet
+from byways.programs.dtypes import size_bytes
+from byways.programs.tiling import Pieces, Tiling, identity_pieces, plan_pieces
 
-ShardRef = tuple[int, int]  # a value's id, and a position in its device list
-Operand = int | tuple[ShardRef, ...]  # a whole value, or one reference per shard
-
-
-def shard_refs(operand: Operand, shards: int) -> tuple[ShardRef, ...]:
-    return tuple(zip(repeat(operand), range(shards))) if isinstance(operand, int) else operand
-
-
-def value_ids(*operands: Operand) -> Iterator[int]:
-    for operand in operands:
-        if isinstance(operand, int):
-            yield operand
-        else:
-            yield from dict.fromkeys(value for value, _ in operand)
-
+if TYPE_CHECKING:
+    import simpy
 
 OWNER = 0  # the tenant that is the launcher, and under `byways run` the script too
-RESTART = "ABORTED"  # the status of a failure for which the launcher starts the script again
+ON_CPU = "cpu"  # the memory kind of an array on the CPU devices beside its TPU devices
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Failure:
-    """Stands in for shards that could not be made. It surfaces when they are awaited or read."""
+    """Stands in for an array that could not be made. It surfaces when that is awaited or read."""
 
     status: str  # the name of a gRPC status code
     message: str
 
 
 @dataclass(frozen=True, slots=True)
-class Located:
-    """An operand together with how it is cut and where its shards are."""
+class ArraySpec:
+    """An array's type, how it is cut into shards, and where those lie."""
 
-    operand: Operand
+    dtype: str
     tiling: Tiling
     devices: Devices
-    in_host_memory: bool
+    memory_kind: str
+
+    @property
+    def in_host_memory(self) -> bool:
+        return self.memory_kind != "device"
+
+    @property
+    def shard_bytes(self) -> int:
+        return size_bytes(self.dtype, self.tiling.shard_shape)
+
+    @property
+    def global_bytes(self) -> int:
+        return size_bytes(self.dtype, self.tiling.shape)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Some devices, and the slices that they are on."""
+
+    devices: Devices
+    slices: tuple[int, ...]
+    device_counts: tuple[int, ...]  # on each of `slices`
+
+
+@lru_cache(maxsize=4096)
+def place_of(fleet: Fleet, devices: Devices) -> Place:
+    counts = Counter(map(fleet.slice_of, devices))
+    slices = tuple(sorted(counts))
+    return Place(devices=devices, slices=slices, device_counts=tuple(counts[s] for s in slices))
+
+
+@dataclass(eq=False)
+class Job:
+    """One computation, transfer or upload, as it runs in simulated time.
+
+    The timeline fills in the fields after `hbm_bytes`, from the moment that it is dispatched.
+    """
+
+    name: str
+    place: Place
+    hbm_bytes: int = 0  # that its fullest device holds meanwhile
+    tenant: int = OWNER
+    epoch: int = 0  # see `Health`
+    launch_ns: int = 0  # when its hosts have queued it
+    start_ns: int | None = None
+    end_ns: int = 0
+    failure: Failure | None = None
+    done: "simpy.Event" = field(init=False)  # fires once it has ended, well or not
+
+
+class Input(NamedTuple):
+    """An edge of the graph: the job that made some shards, and the slices that hold them."""
+
+    job: Job
+    slices: tuple[int, ...]
+
+
+Inputs = tuple[Input, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +102,12 @@ class GangPrice:
     """What one run of a program costs. It ends once both its flows between slices have."""
 
     compute_seconds: float
-    ici_seconds: float
-    ici_busy_seconds: float  # with what compute hides
-    dcn_stall_seconds: float
-    hidden_traffic: Traffic | None  # starts with the program
-    exposed_traffic: Traffic | None  # starts when all else is done
-    flops: float  # on each device
+    ici_seconds: float = 0
+    ici_busy_seconds: float = 0  # with what compute hides
+    dcn_stall_seconds: float = 0
+    hidden_traffic: Traffic | None = None  # starts with the program
+    exposed_traffic: Traffic | None = None  # starts when all else is done
+    flops: float = 0  # on each device
 
     @property
     def communicates(self) -> bool:
@@ -71,108 +115,77 @@ class GangPrice:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
-    """Makes a compiled program known. `per_shard`: it needs no data from other devices."""
-
-    program: int
-    name: str
-    devices: Devices
-    price: GangPrice
-    per_shard: bool
-    result_bytes: tuple[int, ...]  # of a shard of each
-    colocated: bool = False  # it is Python, for the CPUs of those devices' hosts
-
-
-@dataclass(frozen=True, slots=True)
-class Unload:
-    program: int
-
-
-@dataclass(frozen=True, slots=True)
 class Compute:
-    """One run of a program on all its devices. Unless `real`, it is timed but not computed."""
+    """One run of a program. Colocated Python, which needs no TPU, is not a gang."""
 
-    program: int
-    inputs: tuple[Operand, ...]
-    outputs: tuple[int, ...]
-    real: bool
-    hbm_bytes: int = 0  # that the ledger gives its fullest device meanwhile
+    job: Job
+    inputs: Inputs
+    price: GangPrice
+    is_gang: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
     """One array's part in a `Transfer`. Unless `reshard`, shard i becomes shard i."""
 
-    source: Located
-    result: int
-    tiling: Tiling
-    devices: Devices
-    to_host_memory: bool
-    element_bytes: float
+    source: ArraySpec
+    target: ArraySpec
     reshard: bool
-    real: bool
+
+    def pieces(self, fleet: Fleet) -> Pieces:
+        source, target = self.source, self.target
+        if not self.reshard:
+            return identity_pieces(target.tiling)
+        return plan_pieces(fleet, source.tiling, source.devices, target.tiling, target.devices)
 
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
     """Copies or reshards arrays, as one flow."""
 
+    job: Job
+    inputs: Inputs
     moves: tuple[Move, ...]
-    hbm_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class Upload:
-    """A value from the client. The proxy sends its bytes straight to the hosts."""
+    """An array arrives from the client, or from storage."""
 
-    result: int
-    devices: Devices
-    shard_bytes: int
+    job: Job
+    spec: ArraySpec
     sent_bytes: int  # a host gets one copy of a shard that several of its devices hold
-    to_host_memory: bool
-    real: bool
     from_storage: bool
-    hbm_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Free:
-    values: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """The client waits until these values are ready. If not `timed`, no simulated time passes."""
+    """The client waits until its inputs are ready."""
 
-    ticket: int
-    operands: tuple[Operand, ...]
-    timed: bool = True
+    inputs: Inputs
     stored_bytes: int = 0  # that the hosts then write to storage
 
 
 @dataclass(frozen=True, slots=True)
 class WaitAny:
-    """The client waits until one group is ready. The answer's detail is that group's index."""
+    """The client waits until one group is ready. The answer's `choice` is that group's index."""
 
-    ticket: int
-    groups: tuple[tuple[Operand, ...], ...]
+    groups: tuple[Inputs, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Read:
-    """The client fetches shards. The hosts send their bytes straight to the proxy."""
+    """The client fetches shards of the value numbered `value`."""
 
-    ticket: int
-    shards: tuple[ShardRef, ...]
-    shard_bytes: int
-    timed: bool = True
+    inputs: Inputs
+    value: int
+    size_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class Sleep:
     """The client lets time pass, and then reads its clock."""
 
-    ticket: int
     duration_ns: int
 
 
@@ -184,18 +197,13 @@ class Mark:
     name: str
     key: int = 0
     value: float | None = None
-    labels: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Drain:
-    """The run is over: the timeline plays out all that was dispatched."""
-
-    ticket: int
+    labels: str | None = None  # a JSON object
 
 
 @dataclass(frozen=True, slots=True)
 class Inject:
+    """The script adds a fault."""
+
     fault: Fault
 
 
@@ -203,66 +211,20 @@ class Inject:
 class Restart:
     """With many controllers: the script has been ended, and waits to start again."""
 
-    ticket: int
-
 
 @dataclass(frozen=True, slots=True)
-class Inspect:
-    """The answer comes at once, and its detail is a tuple of `PendingWork`."""
-
-    ticket: int
+class Drain:
+    """The run is over: the timeline plays out all that was dispatched."""
 
 
-@dataclass(frozen=True, slots=True)
-class Join:
-    """A tenant of `byways serve` has got its slices."""
-
-    weight: float
-
-
-@dataclass(frozen=True, slots=True)
-class Leave:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Idle:
-    """Wall time has passed. Only under `byways serve` does that reach the timeline."""
-
-    wall_ns: int
-
-
-Ticketed = Wait | WaitAny | Read | Sleep | Restart | Drain | Inspect  # these are answered
-Node = (
-    Load | Unload | Compute | Transfer | Upload | Free | Mark | Inject | Join | Leave | Idle
-) | Ticketed
-Graph = list[tuple[int, Node]]  # each node with its tenant
-
-
-@dataclass(frozen=True, slots=True)
-class PendingWork:
-    """The programs that are dispatched to some devices and have not ended."""
-
-    devices: Devices
-    programs: int
-    running: str | None
+Node = Compute | Transfer | Upload | Wait | WaitAny | Read | Sleep | Mark | Inject | Restart | Drain
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """The client's clock after a ticket's node, and how many hosts will also answer it."""
+    """What the client knows once its clock has passed a node."""
 
-    ticket: int
     clock_ns: int
-    failure: Failure | None
-    detail: Any
-    host_replies: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Receipt:
-    """The controller's reply to a graph. It does not wait for real execution."""
-
-    answers: tuple[Answer, ...]
-    events: tuple[Event, ...]
-    clock_ns: int
+    failure: Failure | None = None
+    choice: int = 0  # of a `WaitAny`
+    restart_cause: str | None = None  # if set, the script is ended, and hears nothing

@@ -59,7 +59,14 @@ class ReplacedHost:
     reason: str
 
 
-Entry = Event | Compilation | HbmWarning | Unpriced | InjectedFault | ReplacedHost
+@dataclass(frozen=True)
+class Notice:
+    """A line for the launcher's log."""
+
+    text: str
+
+
+Entry = Event | Compilation | HbmWarning | Unpriced | InjectedFault | ReplacedHost | Notice
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class Tiling:
 
     def box(self, shard: int) -> tuple[range, ...]:
         """The indices of the whole array that `shard` holds."""
+        if len(self.tiles) == 1 and math.prod(self.grid) == 1:
+            return tuple(map(range, self.shape))
         tile = np.unravel_index(self.tiles[shard], self.grid)
         return tuple(
             range(int(index) * size, (int(index) + 1) * size)
@@ -43,7 +45,8 @@ class Tiling:
 
     def distinct_shards(self) -> tuple[int, ...]:
         """The first shard that holds each tile."""
-        return tuple(map(int, np.unique(self.tiles, return_index=True)[1]))
+        first = {tile: shard for shard, tile in reversed(list(enumerate(self.tiles)))}
+        return tuple(first[tile] for tile in sorted(first))
 
 
 @dataclass(frozen=True)
@@ -108,13 +111,20 @@ def cut_box(
     box: tuple[range, ...], source: Tiling, shards: Mapping[int, NDArray[Any]]
 ) -> NDArray[Any]:
     """Builds the part `box` of an array from `shards`, which must cover it."""
+    boxes = {shard: source.box(shard) for shard in shards}
+    for shard, held in boxes.items():
+        if held == box:
+            return shards[shard]
     result = np.empty(tuple(map(len, box)), next(iter(shards.values())).dtype)
     for shard, data in shards.items():
-        held = source.box(shard)
-        if held == box:
-            return data
+        held = boxes[shard]
         result[tuple(_within(box, held))] = data[tuple(_within(held, box))]
     return result
+
+
+def join_shards(tiling: Tiling, shards: Mapping[int, NDArray[Any]]) -> NDArray[Any]:
+    """The whole array, from one shard for each tile."""
+    return cut_box(tuple(map(range, tiling.shape)), tiling, shards)
 
 
 def _within(outer: tuple[range, ...], other: tuple[range, ...]) -> Iterator[slice]:

@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from byways._launcher.service import prepare_folder
+from byways._report.folder import prepare_folder
+from byways._report.ownership import RUN_FILES
 from byways.cluster.config.fault_checks import check_faults
 from byways.cluster.config.loader import Setting, load_config, parse_assignment
 from byways.cluster.config.schema import Config
@@ -42,6 +43,9 @@ Fault = Annotated[
 ShapesOnly = Annotated[
     bool, typer.Option("--shapes-only", help="Time large computations without computing them.")
 ]
+Embedded = Annotated[
+    bool, typer.Option("--embedded", help="Keep the fleet in one process, with no Ray.")
+]
 WallClock = Annotated[
     bool, typer.Option("--wall-clock", help="Leave the script's time.time and time.sleep real.")
 ]
@@ -52,6 +56,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 @dataclass(frozen=True)
 class FleetFlags:
+    """The options that make up a configuration, as they were typed."""
+
     config: Path | None
     tpu: str | None
     slices: str | None
@@ -81,6 +87,6 @@ class FleetFlags:
         return check_faults(load_config(self.config, [*overrides, *last], defaults))
 
 
-def results_folder(out: Path | None) -> Path:
+def results_folder(out: Path | None, names: Sequence[str] = RUN_FILES) -> Path:
     default = Path("byways-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    return prepare_folder(out or default, "--out")
+    return prepare_folder(out or default, "--out", names)

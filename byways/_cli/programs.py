@@ -12,11 +12,14 @@ from byways.cluster.errors import ConfigError
 
 @dataclass(frozen=True)
 class Demo:
+    """An example, and the fleet that it runs on unless the user chooses another."""
+
     file: str
     tpu: str
     slices: int
     fewest_slices: int = 1
     needs: tuple[str, str] | None = None  # a module, and what installs it
+    uses_ray: bool = False
 
     @property
     def module(self) -> str:
@@ -26,7 +29,9 @@ class Demo:
     def defaults(self) -> list[Setting]:
         return [Setting("fleet", {"tpu": self.tpu, "slices": self.slices}, "the demo")]
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Config, *, embedded: bool) -> None:
+        if self.uses_ray and embedded:
+            raise ConfigError("this demo uses the fleet's Ray; leave out --embedded")
         if self.needs and importlib.util.find_spec(self.needs[0]) is None:
             raise ConfigError(f"this demo needs {self.needs[0]}; pip install {self.needs[1]}")
         if config.fleet.slices < self.fewest_slices:
@@ -37,14 +42,20 @@ class Demo:
 
 
 DEMOS = {
-    "rl": Demo("rl_loop", "v5e-4", 3),
-    "matmul": Demo("matmul", "v5e-16", 2, 2),
-    "train": Demo("train", "v5e-4", 1),
-    "pipeline": Demo("pipeline", "v5e-4", 4),
-    "inference": Demo("inference", "v5e-16", 1),
-    "elastic": Demo("elastic_train", "v5e-4", 3, 2, ("pathwaysutils", "pathwaysutils")),
-    "parquet": Demo("parquet_input", "v5e-16", 1),
-    "ray-data": Demo("ray_data", "v5e-4", 1, 1, ("pandas", "'ray[data]'")),
+    "rl": Demo("rl_loop", "v5e-4", slices=3),
+    "matmul": Demo("matmul", "v5e-16", slices=2, fewest_slices=2),
+    "train": Demo("train", "v5e-4", slices=1),
+    "pipeline": Demo("pipeline", "v5e-4", slices=4),
+    "inference": Demo("inference", "v5e-16", slices=1),
+    "elastic": Demo(
+        "elastic_train",
+        "v5e-4",
+        slices=3,
+        fewest_slices=2,
+        needs=("pathwaysutils", "pathwaysutils"),
+    ),
+    "parquet": Demo("parquet_input", "v5e-16", slices=1),
+    "ray-data": Demo("ray_data", "v5e-4", slices=1, needs=("pandas", "'ray[data]'"), uses_ray=True),
 }
 
 

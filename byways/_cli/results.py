@@ -4,7 +4,7 @@ import itertools
 import json
 import sys
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +13,13 @@ import typer
 from byways._cli import options as option
 from byways._cli.options import FleetFlags
 from byways._cli.programs import DEMOS, check_program
-from byways._launcher.compare import Case, run_cases
+from byways._client.script import Script
+from byways._launcher.fleet import FleetOptions
+from byways._launcher.many_runs import Case, run_cases
 from byways._report import comparison
+from byways._report import folder as results
 from byways.cluster.config.loader import Setting, parse_assignment
-from byways.cluster.errors import ConfigError
+from byways.cluster.errors import BywaysError, ConfigError
 
 _MOST_CASES = 256
 
@@ -41,26 +44,43 @@ def compare(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    embedded: option.Embedded = False,
     as_json: option.Json = False,
 ) -> None:
     """Run a script over varied settings, arguments and seeds, and set the results side by side."""
-    flags = FleetFlags(config, tpu, slices, seed, assignments, fault)
+    flags = FleetFlags(
+        config=config, tpu=tpu, slices=slices, seed=seed, assignments=assignments, faults=fault
+    )
     example = None if module or Path(script).is_file() else DEMOS.get(script)
-    name, is_module = (example.module, True) if example else (script, module)
-    check_program(name, is_module)
     given = arguments[1:] if arguments and arguments[0] == "--" else arguments or []
-    program, cases = (*["-m"] * is_module, name, *given), []
+    program = Script(
+        program=example.module if example else script,
+        is_module=example is not None or module,
+        arguments=tuple(given),
+        wall_clock=False,
+    )
+    check_program(program.program, program.is_module)
+    labels = []
+    cases: list[Case] = []
     for choice in _choices(vary or [], len(flags.seeds) or 1):
-        label = " ".join(f"{key}={value}" for key, value in choice) or script
         settings = [parse_assignment(f"{k}={v}") for k, v in choice if not k.startswith("-")]
-        own = [word for k, v in choice if k.startswith("-") for word in _words(k, v)]
+        words = [word for k, v in choice if k.startswith("-") for word in _words(k, v)]
         for number in flags.seeds or [None]:
             last = [*settings, Setting("seed", number, "--seed")]
             chosen = flags.load(example.defaults if example else (), last)
             if example:
-                example.check(chosen)
-            cases.append(Case(label, chosen, ("--shapes-only",) * shapes_only, (*program, *own)))
-    raise typer.Exit(_run_and_print(cases, option.results_folder(out), jobs, as_json))
+                example.check(chosen, embedded=embedded)
+            labels.append(" ".join(f"{key}={value}" for key, value in choice) or script)
+            case = Case(
+                folder_name=f"case-{len(cases)}",
+                script=replace(program, arguments=(*given, *words)),
+                options=FleetOptions(chosen, shapes_only=shapes_only, embedded=embedded),
+            )
+            cases.append(case)
+    folder = option.results_folder(out, results.comparison_names(len(cases)))
+    rows, failed = _run_all(labels, cases, folder, jobs)
+    _write_and_print(rows, failed, folder, as_json=as_json)
+    raise typer.Exit(1 if failed else 0)
 
 
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
@@ -71,7 +91,8 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 
 def _choices(vary: list[str], seeds: int) -> list[tuple[tuple[str, str], ...]]:
-    axes, count = [], seeds
+    axes = []
+    count = seeds
     for text in vary:
         key, _, values = text.partition("=")
         if not key or not all(listed := [value.strip() for value in values.split(",")]):
@@ -91,25 +112,39 @@ def _words(flag: str, value: str) -> list[str]:
     return {"on": [flag], "off": []}.get(value, [flag, value])
 
 
-def _run_and_print(cases: list[Case], out: Path, jobs: int, as_json: bool) -> int:
-    summaries, failed = defaultdict(list), set()
-    for case, folder, summary in run_cases(cases, out, jobs):
-        worked = summary is not None and summary["exit_status"] == 0 and not summary["fleet_error"]
-        outcome = "ran" if worked else f"FAILED, and is left out; see {folder / 'output.txt'}"
-        print(f"byways: {case.label}, seed {case.config.seed}: {outcome}", file=sys.stderr)
-        if summary is not None and worked:
-            summaries[case.label].append(summary)
+def _run_all(
+    labels: list[str], cases: list[Case], out: Path, jobs: int
+) -> tuple[list[comparison.Row], list[str]]:
+    """Returns a row for each label whose runs all worked, and the other labels."""
+    summaries = defaultdict(list)
+    failed = set()
+    for label, case, outcome in zip(labels, cases, run_cases(cases, out, jobs), strict=True):
+        verdict = "ran"
+        if outcome.exit_status == 0 and outcome.summary is not None:
+            summaries[label].append(outcome.summary)
         else:
-            failed.add(case.label)
-    rows = [comparison.row_of(case, own) for case, own in summaries.items() if case not in failed]
-    record = {"schema": 1, "cases": list(map(asdict, rows)), "failed": sorted(failed)}
+            failed.add(label)
+            verdict = f"FAILED, and is left out; see {outcome.folder / 'output.txt'}"
+        print(f"byways: {label}, seed {case.options.config.seed}: {verdict}", file=sys.stderr)
+    rows = [
+        comparison.row_of(label, own) for label, own in summaries.items() if label not in failed
+    ]
+    return rows, sorted(failed)
+
+
+def _write_and_print(
+    rows: list[comparison.Row], failed: list[str], out: Path, *, as_json: bool
+) -> None:
+    record = {"schema": 1, "cases": list(map(asdict, rows)), "failed": failed}
     text = json.dumps(record | {"verdicts": comparison.verdicts(rows)}, indent=2)
-    (out / "compare.json").write_text(text + "\n")
     if as_json:
         print(text)
     elif rows:
         comparison.print_rows(rows)
-    if rows:
-        comparison.write_plot(rows, out / "compare.html")
+    try:
+        results.write_result(out, "compare.json", f"{text}\n".encode())
+        if rows:
+            comparison.write_plot(rows, out / "compare.html")
+    except OSError as error:
+        raise BywaysError(results.describe_write_error(out, ["the comparison"], error)) from None
     print(f"byways: Results are in {out}", file=sys.stderr)
-    return int(bool(failed))

@@ -1,7 +1,7 @@
 """`byways run` and `byways demo`."""
 
 import sys
-from pathlib import Path
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,12 +9,14 @@ import typer
 from byways._cli import options as option
 from byways._cli.options import FleetFlags
 from byways._cli.programs import DEMOS, check_program, demo_named
+from byways._client.script import Script
 from byways._launcher import run as launcher
-from byways._launcher.remote import Wish, tenant_connection
-from byways._launcher.service import FleetOptions
-from byways._launcher.sweep import sweep
-from byways.cluster.config.schema import Config
+from byways._launcher.fleet import FleetOptions
+from byways._launcher.many_runs import sweep
+from byways._launcher.remote import tenant_endpoint
+from byways._report.folder import sweep_names
 from byways.cluster.errors import ConfigError
+from byways.programs.controller.pool import TenantRequest
 
 
 def run(
@@ -29,6 +31,7 @@ def run(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    embedded: option.Embedded = False,
     wall_clock: option.WallClock = False,
     server: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Be a tenant of `byways serve`.")
@@ -41,24 +44,32 @@ def run(
     ] = None,
 ) -> None:
     """Run a JAX script on the fleet. Options go before the script; its exit status comes back."""
-    flags = FleetFlags(config, tpu, slices, seed, assignments, fault)
-    chosen, program = (
-        flags.load(),
-        launcher.Script(script, module, tuple(arguments or ()), wall_clock),
+    flags = FleetFlags(
+        config=config, tpu=tpu, slices=slices, seed=seed, assignments=assignments, faults=fault
     )
+    chosen = flags.load()
     check_program(script, module)
+    program = Script(
+        program=script, is_module=module, arguments=tuple(arguments or ()), wall_clock=wall_clock
+    )
     if server is None:
         if exclusive or weight is not None:
             raise ConfigError("--exclusive and --weight are for tenants; pass --server too")
-        _launch(program, chosen, shapes_only, out, flags.seeds)
-    elif config or out or assignments or fault or shapes_only or flags.seeds:
+        options = FleetOptions(chosen, shapes_only=shapes_only, embedded=embedded, out=out)
+        _launch(program, options, flags.seeds)
+    elif config or out or assignments or fault or shapes_only or embedded or flags.seeds:
         raise ConfigError(
-            "with --server, the fleet is the service's: pass --config, --set, --fault, --out and "
-            "--shapes-only to `byways serve`"
+            "with --server, the fleet is the service's: pass --config, --set, --fault, --out, "
+            "--shapes-only and --embedded to `byways serve`"
         )
     else:
-        wish = Wish(script, chosen.fleet.slices if slices else None, exclusive or None, weight)
-        launcher.become_tenant(program, tenant_connection(server, tpu, wish), chosen.seed)
+        request = TenantRequest(
+            name=script,
+            slices=chosen.fleet.slices if slices else None,
+            exclusive=exclusive or None,
+            weight=weight,
+        )
+        launcher.become_tenant(program, tenant_endpoint(server, tpu, request), chosen.seed)
 
 
 def demo(
@@ -72,19 +83,29 @@ def demo(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    embedded: option.Embedded = False,
     wall_clock: option.WallClock = False,
 ) -> None:
     """Run one of the examples. Its own arguments go after --."""
-    example, flags = demo_named(name), FleetFlags(config, tpu, slices, seed, assignments, fault)
-    example.check(chosen := flags.load(example.defaults))
-    program = launcher.Script(example.module, True, tuple(arguments or ()), wall_clock)
-    _launch(program, chosen, shapes_only, out, flags.seeds)
+    example = demo_named(name)
+    flags = FleetFlags(
+        config=config, tpu=tpu, slices=slices, seed=seed, assignments=assignments, faults=fault
+    )
+    chosen = flags.load(example.defaults)
+    example.check(chosen, embedded=embedded)
+    program = Script(
+        program=example.module,
+        is_module=True,
+        arguments=tuple(arguments or ()),
+        wall_clock=wall_clock,
+    )
+    options = FleetOptions(chosen, shapes_only=shapes_only, embedded=embedded, out=out)
+    _launch(program, options, flags.seeds)
 
 
-def _launch(
-    script: launcher.Script, config: Config, shapes_only: bool, out: Path | None, seeds: range
-) -> None:
-    folder = option.results_folder(out)
+def _launch(script: Script, options: FleetOptions, seeds: range) -> None:
     if seeds:
-        raise typer.Exit(sweep(sys.argv[1:], seeds, folder))
-    raise typer.Exit(launcher.run(script, FleetOptions(config, shapes_only, folder)))
+        folder = option.results_folder(options.out, sweep_names(seeds))
+        raise typer.Exit(sweep(script, options, seeds, folder, typed=sys.argv[1:]))
+    folder = option.results_folder(options.out)
+    raise typer.Exit(launcher.run(script, replace(options, out=folder)))

@@ -10,9 +10,10 @@ import typer
 from byways._cli import options as option
 from byways._cli.options import FleetFlags
 from byways._launcher import serve as launcher
+from byways._launcher.fleet import FleetOptions
 from byways._launcher.registry import running_addresses
 from byways._launcher.remote import fetch_status
-from byways._launcher.service import FleetOptions, prepare_folder
+from byways._report.folder import prepare_folder
 from byways._report.status_text import print_status
 from byways.cluster.errors import ConfigError, FleetError
 
@@ -31,12 +32,20 @@ def serve(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    embedded: option.Embedded = False,
 ) -> None:
     """Keep a fleet running for any stock JAX process to use, until Ctrl-C."""
-    flags = FleetFlags(config, tpu, slices, seed, assignments, fault)
+    flags = FleetFlags(
+        config=config, tpu=tpu, slices=slices, seed=seed, assignments=assignments, faults=fault
+    )
     if flags.seeds:
         raise ConfigError(f"--seed {seed}: valid here is one seed")
-    options = FleetOptions(flags.load(), shapes_only, out and prepare_folder(out, "--out"))
+    options = FleetOptions(
+        config=flags.load(),
+        shapes_only=shapes_only,
+        embedded=embedded,
+        out=out and prepare_folder(out, "--out"),
+    )
     raise typer.Exit(launcher.serve(options, host, port, allow_remote))
 
 

@@ -1,77 +1,77 @@
-"""This process's one connection to a proxy, shared by JAX and by Byways' own calls."""
+"""This process's one connection to a controller, shared by JAX and by Byways' own calls."""
 
 import contextlib
 import itertools
+import json
 import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from typing import Any
 
 from byways.programs.compiler import client as xla
-from byways.proxy import side_channel
+from byways.programs.protocol import side_channel
 
 _CONNECT_TIMEOUT_WALL_SECONDS = 30
 _QUEUED_AFTER_WALL_SECONDS = 3
 
 
-class Connection:
-    """Connects on first use, so that a script can still configure JAX before it imports it."""
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a fleet is served, and what it has."""
 
-    def __init__(self, target: str, tpu: str, slices: int, wish_json: str | None = None) -> None:
-        """`wish_json` is what a tenant asks of `byways serve`."""
-        self.target, self.tpu, self.slices, self.wish_json = target, tpu, slices, wish_json
+    target: str  # grpc://HOST:PORT
+    tpu: str
+    slices: int
+    tenant_request_json: str | None = None  # what a tenant asks of `byways serve`
+
+
+class Connection:
+    """Carries calls to a fleet. It connects on first use, so a script can configure JAX first."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
         self.pid = os.getpid()  # a forked child inherits this object, but cannot use it
-        self._serials = itertools.count()
-        self._lock, self._naming = threading.Lock(), threading.Lock()
-        self._client: Any = None
+        self.open_client: Any = None  # JAX's, once it has connected
         self._device: Any = None
+        self._span_keys = itertools.count()
+        self._connecting = threading.Lock()
+        self._naming = threading.Lock()
+        self._naming_plugins: dict[int, Any] = {}  # by the number of shards that they take
 
     def client(self) -> Any:
-        with self._lock:
-            if self._client is None:
-                self._client = self._connect()
-                self._device = self._client.devices()[0]
-            return self._client
-
-    def _connect(self) -> Any:
-        """On another thread, so that Ctrl-C reaches a tenant in the queue."""
-        data = {side_channel.WISH_KEY: self.wish_json.encode()} if self.wish_json else {}
-        connected: Future[Any] = Future()
-
-        def connect() -> None:
-            try:
-                connected.set_result(xla.connect(self.target, _CONNECT_TIMEOUT_WALL_SECONDS, data))
-            except Exception as error:
-                connected.set_exception(error)
-
-        threading.Thread(target=connect, daemon=True).start()
-        if self.wish_json and not wait([connected], _QUEUED_AFTER_WALL_SECONDS).done:
-            print("byways: waiting for slices; `byways status` shows the queue", file=sys.stderr)
-        return connected.result()
+        with self._connecting:
+            if self.open_client is None:
+                self.open_client = self._connect()
+                self._device = self.open_client.devices()[0]
+            return self.open_client
 
     def wait_any(self, groups: Sequence[list[Any]]) -> int:
-        """Only JAX knows an array's handle, so each group is named by a copy between two calls."""
-        import jax
-
         with self._naming:
-            try:
-                for index, arrays in enumerate(groups):
-                    self.call(kind="group", index=index)
-                    jax.device_put(arrays, [x.sharding for x in arrays], may_alias=False)
-            except BaseException:
-                self.call(kind="cancel_groups")
-                raise
-            return self.call(kind="wait_any")
+            for index, arrays in enumerate(groups):
+                self.call(kind="group", index=index)
+                self._name(arrays)
+            choice: int = self.call(kind="wait_any")
+            return choice
 
     def sleep(self, duration_ns: int) -> int:
         """Lets simulated time pass, and returns the clock in nanoseconds."""
-        return self.call(kind="sleep", duration_ns=duration_ns)
+        clock_ns: int = self.call(kind="sleep", duration_ns=duration_ns)
+        return clock_ns
+
+    def sync(self) -> bool:
+        """Waits until all earlier requests have been applied. False if the fleet has ended."""
+        try:
+            self.call(kind="sync")
+        except RuntimeError:
+            return False
+        return True
 
     @contextlib.contextmanager
     def span(self, name: str, labels: str | None, kind: str = "begin") -> Iterator[None]:
-        key = next(self._serials)
+        key = next(self._span_keys)
         self.call(kind=kind, name=name, key=key, labels=labels)
         try:
             yield
@@ -81,12 +81,45 @@ class Connection:
             raise
         self.call(kind="end", name=name, key=key)
 
-    def call(self, **call: Any) -> int:
+    def call(self, **call: Any) -> Any:
         import numpy as np
 
-        client, dims = self.client(), side_channel.encode_call(next(self._serials), call)
-        layout = client.get_default_layout(np.dtype("int8"), dims, self._device)
-        return side_channel.decode_reply(layout)
+        client = self.client()
+        try:
+            client.get_default_layout(
+                np.dtype("int8"), side_channel.encode_call(call), self._device
+            )
+        except RuntimeError as error:
+            return side_channel.decode_reply(error)
+        raise AssertionError("the server is not Byways")
+
+    def _connect(self) -> Any:
+        """On another thread, so that Ctrl-C reaches a tenant in the queue."""
+        request = self.endpoint.tenant_request_json
+        data = {side_channel.TENANT_KEY: request.encode()} if request else {}
+        connected: Future[Any] = Future()
+
+        def connect() -> None:
+            try:
+                client = xla.connect(self.endpoint.target, _CONNECT_TIMEOUT_WALL_SECONDS, data)
+            except Exception as error:
+                connected.set_exception(error)
+            else:
+                connected.set_result(client)
+
+        threading.Thread(target=connect, daemon=True).start()
+        if request and not wait([connected], _QUEUED_AFTER_WALL_SECONDS).done:
+            print("byways: waiting for slices; `byways status` shows the queue", file=sys.stderr)
+        return connected.result()
+
+    def _name(self, arrays: Sequence[Any]) -> None:
+        """Shows the controller their handles, by passing them to a program that does nothing."""
+        for shards, alike in itertools.groupby(arrays, lambda array: array.sharding.num_devices):
+            if shards not in self._naming_plugins:
+                ids = [device.id for device in self.client().devices()[:shards]]
+                text = json.dumps({side_channel.NAMING_PLUGIN: {"device_ids": ids}})
+                self._naming_plugins[shards] = xla.compile_plugin(self.client(), text)
+            xla.run_plugin(self._naming_plugins[shards], list(alike))
 
 
 _current: Connection | None = None

@@ -1,49 +1,73 @@
 """Runs the user's script as Python would, with the fleet as its backend."""
 
+import atexit
 import json
 import os
 import runpy
 import signal
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from types import TracebackType
 
-from byways._client import adaptations
-from byways._client.connection import Connection
+from byways._client import clocks, connection, patches
+from byways._client.connection import Connection, Endpoint
+
+_BOOTSTRAP = "__import__('byways._client.script', fromlist=['main']).main()"
+
+
+@dataclass(frozen=True)
+class Script:
+    """What the user asked to run."""
+
+    program: str  # a file, or a module's name
+    is_module: bool
+    arguments: tuple[str, ...]
+    wall_clock: bool
 
 
 @dataclass(frozen=True)
 class Launch:
-    """What the launcher passes, as JSON. It holds the other end of the pipe `lifeline`."""
+    """All that the script's process is told. The launcher holds the other end of `lifeline`."""
 
-    target: str
-    tpu: str
-    slices: int
-    wish_json: str | None
-    program: str
-    is_module: bool
-    wall_clock: bool
+    endpoint: Endpoint
+    script: Script
     lifeline: int | None
+
+    def command(self) -> list[str]:
+        return [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(asdict(self))]
+
+    @classmethod
+    def from_command(cls) -> "Launch":
+        fields = json.loads(sys.argv[1])
+        return cls(Endpoint(**fields["endpoint"]), Script(**fields["script"]), fields["lifeline"])
 
 
 def main() -> None:
-    launch = Launch(**json.loads(sys.argv[1]))
-    sys.argv[:] = [launch.program, *sys.argv[2:]]
+    launch = Launch.from_command()
+    script = launch.script
+    sys.argv[:] = [script.program, *script.arguments]
     if launch.lifeline is not None:
-        os.set_inheritable(launch.lifeline, False)
+        os.set_inheritable(launch.lifeline, False)  # noqa: FBT003
         threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
-    adaptations.adapt_jax(Connection(launch.target, launch.tpu, launch.slices, launch.wish_json))
-    adaptations.adapt_libraries()
-    if not launch.wall_clock:
-        adaptations.adapt_clocks(launch.program.split(".")[0] if launch.is_module else "__main__")
+    patches.use_fleet(Connection(launch.endpoint))
+    atexit.register(_send_last_requests)
+    if not script.wall_clock:
+        clocks.simulate_clocks(script.program.split(".")[0] if script.is_module else "__main__")
     sys.excepthook = _print_without_own_frames
-    if launch.is_module:
+    if script.is_module:
         sys.path.insert(0, os.getcwd())
-        runpy._run_module_as_main(launch.program)  # type: ignore[attr-defined]
+        runpy._run_module_as_main(script.program)  # type: ignore[attr-defined]
     else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(launch.program)))
-        _run_file(os.path.abspath(launch.program))
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script.program)))
+        _run_file(os.path.abspath(script.program))
+
+
+def _send_last_requests() -> None:
+    """Disconnecting would drop those that the controller has yet to read."""
+    link = connection.current()
+    if link and link.open_client is not None:
+        link.sync()
 
 
 def _run_file(path: str) -> None:

@@ -7,12 +7,14 @@ import secrets
 import site
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
+from unittest import mock
 
 import psutil
 
+from byways._report.folder import RayLog
 from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError
 
@@ -44,18 +46,13 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def connected_ray(
-    config: Config, log: Path | None, meanwhile: Callable[[], None] = lambda: None
-) -> Iterator[None]:
-    """Changes this process's environment, and must come before anything imports Ray.
-
-    `meanwhile` is called once Ray is imported, to start what can go on while it connects.
-    """
+def connected_ray(config: Config, out: Path | None) -> Iterator[None]:
+    """Changes this process's environment, and must come before anything imports Ray."""
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or `uv run` makes Ray build a new venv
     with contextlib.ExitStack() as stack:
         # Ray prints notices to stdout, which belongs to the script.
-        notices = stack.enter_context(open(log or os.devnull, "w", buffering=1))
-        stack.enter_context(contextlib.redirect_stdout(notices))
+        stack.enter_context(contextlib.redirect_stdout(cast(TextIO, RayLog(out))))
+        real_home = os.path.expanduser("~")
         options: dict[str, Any]
         if address := cluster_address(config):
             _check_reachable(address)
@@ -63,7 +60,7 @@ def connected_ray(
         else:
             # Ray's socket paths must be short, and macOS's own temporary folder is not.
             scratch = tempfile.TemporaryDirectory(
-                None, "byways-", "/tmp", ignore_cleanup_errors=True
+                prefix="byways-", dir="/tmp", ignore_cleanup_errors=True
             )
             os.environ.update(private_environment(Path(stack.enter_context(scratch))))
             os.environ.pop("RAY_ADDRESS", None)
@@ -79,14 +76,29 @@ def connected_ray(
         import ray
 
         del os.environ["RAY_ENABLE_AUTO_CONNECT"]
-        meanwhile()
         stack.callback(_shut_down)
         try:
-            ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+            with _workers_at_home(real_home):
+                ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
             raise FleetError(
                 f"Ray could not {f'connect to {address}' if address else 'start'}: {error}"
             ) from None
+        yield
+
+
+@contextlib.contextmanager
+def _workers_at_home(real_home: str) -> Iterator[None]:
+    """Only the head's own services need the scratch HOME. Workers run the user's code."""
+    from ray._private.node import Node
+
+    start_raylet = Node.start_raylet
+
+    def start_at_home(*args: Any, **kwargs: Any) -> None:
+        with mock.patch.dict(os.environ, HOME=real_home):
+            start_raylet(*args, **kwargs)
+
+    with mock.patch.object(Node, "start_raylet", start_at_home):
         yield
 
 
@@ -106,19 +118,19 @@ def joining_environment() -> dict[str, str]:
 
 def _check_reachable(address: str) -> None:
     """Ray itself retries a dead address for many minutes."""
-    mend = "set ray.address to the head's HOST:PORT, or to local for a private Ray"
+    fix = "set ray.address to the head's HOST:PORT, or to local for a private Ray"
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
     if "://" in address or not port.isdigit():
-        raise FleetError(f"RAY_ADDRESS is {address}, which a driver cannot join; {mend}")
+        raise FleetError(f"RAY_ADDRESS is {address}, which a driver cannot join; {fix}")
     try:
         socket.create_connection(
             (host.strip("[]"), int(port)), _CONNECT_TIMEOUT_WALL_SECONDS
         ).close()
     except (OSError, OverflowError) as error:
         raise FleetError(
-            f"no Ray head answers at {address} ({error}); start one, or {mend}"
+            f"no Ray head answers at {address} ({error}); start one, or {fix}"
         ) from None
 
 

@@ -2,26 +2,16 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from typing import Any
 
-from byways._client.connection import Connection
+from byways._client.connection import Endpoint
 from byways.cluster.errors import ConfigError, FleetError
 from byways.cluster.slice_names import parse_slice
-from byways.programs.controller.pool import Ask, check_ask
-from byways.proxy.side_channel import STATUS_METHOD
+from byways.programs.controller.pool import Ask, TenantRequest, check_ask
+from byways.programs.protocol.side_channel import STATUS_METHOD
 
 _ANSWER_WALL_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Wish:
-    """What a tenant asks for. None leaves it to the service."""
-
-    name: str
-    slices: int | None
-    exclusive: bool | None
-    weight: float | None
 
 
 def fetch_status(address: str) -> dict[str, Any]:
@@ -43,17 +33,18 @@ def fetch_status(address: str) -> dict[str, Any]:
     return status
 
 
-def tenant_connection(server: str, tpu: str | None, wish: Wish) -> Connection:
+def tenant_endpoint(server: str, tpu: str | None, request: TenantRequest) -> Endpoint:
     """Refuses at once what the service can never give."""
     status = fetch_status(server)
     if not status["serving"]:
         raise ConfigError(f"the fleet at {server} belongs to one script; start `byways serve`")
     if tpu is not None and parse_slice(tpu) != parse_slice(status["tpu"]):
         raise ConfigError(f"{tpu} is asked for, but the slices at {server} are {status['tpu']}")
-    slices = 1 if wish.slices is None else wish.slices
-    check_ask(
-        Ask(wish.name, slices, False, 1 if wish.weight is None else wish.weight), status["slices"]
+    check_ask(request.over(Ask(name="the client", slices=1)), status["slices"])
+    named = replace(request, name=f"{request.name} (pid {os.getpid()})")
+    return Endpoint(
+        target=f"grpc://{server.removeprefix('grpc://')}",
+        tpu=status["tpu"],
+        slices=request.slices or status["slices"],
+        tenant_request_json=json.dumps(asdict(named)),
     )
-    target = f"grpc://{server.removeprefix('grpc://')}"
-    named = asdict(wish) | {"name": f"{wish.name} (pid {os.getpid()})"}
-    return Connection(target, status["tpu"], wish.slices or status["slices"], json.dumps(named))

@@ -8,11 +8,13 @@ import threading
 import structlog
 
 from byways._launcher import terminal
-from byways._launcher.service import FleetOptions, running_fleet
+from byways._launcher.fleet import FleetOptions, running_fleet
+from byways._launcher.working_folder import is_ray_job
 from byways.cluster.errors import ConfigError
 from byways.programs.controller.pool import Ask, check_ask
 
 _DRAIN_WALL_SECONDS = 10
+_POLL_WALL_SECONDS = 0.2
 _DANGER = (
     "the protocol has no authentication and carries pickled code, so anyone who can reach {} can "
     "run programs as you"
@@ -39,12 +41,13 @@ def exposure_warning(host: str, allow_remote: bool) -> str | None:
 
 
 def serve(options: FleetOptions, host: str, port: int, allow_remote: bool) -> int:
-    config, warning = options.config, exposure_warning(host, allow_remote)
+    config = options.config
+    warning = exposure_warning(host, allow_remote)
     if config.controller.mode != "single" or not config.controller.gang_scheduling:
         raise ConfigError(
             "tenants share one gang scheduler; leave controller.mode and gang_scheduling"
         )
-    check_ask(Ask("tenants.slices", config.tenants.slices or 1, False, 1), config.fleet.slices)
+    check_ask(Ask("tenants.slices", slices=config.tenants.slices or 1), config.fleet.slices)
     terminal.configure_logs(options.out)
     if warning:
         _log.warning(warning)
@@ -53,23 +56,22 @@ def serve(options: FleetOptions, host: str, port: int, allow_remote: bool) -> in
     with running_fleet(options, (bracketed, port)) as fleet:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
-        fleet.service.dispatcher.failure.add_done_callback(lambda _: stopping.set())
         _log.info("Set these in each client, which then calls pathwaysutils.initialize():")
         print(
             "export JAX_PLATFORMS=proxy",
-            f"export JAX_BACKEND_TARGET={fleet.server.target}",
+            f"export JAX_BACKEND_TARGET={fleet.target}",
             "export IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS=true",
             sep="\n",
             file=sys.__stdout__,  # sys.stdout takes Ray's notices
             flush=True,
         )
-        while not stopping.wait(1):  # a signal that another thread takes does not end a wait
+        while not fleet.error and not stopping.wait(_POLL_WALL_SECONDS):
             pass
-        fleet.server.stop()
-        fleet.server.wait_for_clients(_DRAIN_WALL_SECONDS)
+        if not is_ray_job():  # which is killed 3 s after it is told to stop
+            fleet.call("disconnect_clients")
         error = fleet.finish(None, _DRAIN_WALL_SECONDS)["fleet_error"]
     if error:
         _log.error(error)
-    if options.out:
+    if options.out and not fleet.recorder.write_error:
         _log.info(f"Results are in {options.out}")
-    return int(bool(error))
+    return 1 if error or fleet.recorder.write_error else 0

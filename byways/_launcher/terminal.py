@@ -10,14 +10,14 @@ from typing import Any
 
 import structlog
 
+from byways._report.folder import append_log
+
 _LOG_EVERY_WALL_SECONDS = 10
 
 
 def configure_logs(out: Path | None) -> None:
     def keep(_: Any, __: str, entry: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-        if out is not None:
-            with contextlib.suppress(OSError), (out / "log.jsonl").open("a") as file:
-                file.write(json.dumps(entry, default=str) + "\n")
+        append_log(out, json.dumps(entry, default=str))
         return entry
 
     def render(_: Any, level: str, entry: MutableMapping[str, Any]) -> str:
@@ -46,6 +46,8 @@ def progress() -> Iterator[Callable[[float, float, int], None]]:
 
 
 class _LogLines:
+    """Shows progress where there is no terminal, as a log line now and then."""
+
     def __init__(self) -> None:
         self._last_wall_seconds: float | None = None
 
@@ -62,7 +64,7 @@ class _LogLines:
 
 
 class _StatusLine:
-    """Keeps the terminal's last row, and leaves the rows above it for the script to scroll."""
+    """Shows progress in the terminal's last row, and leaves the others for the script."""
 
     def __init__(self) -> None:
         self._rows = 0

@@ -27,15 +27,16 @@ def await_neighbours(timeout_wall_seconds: float) -> None:
     """This machine's other Ray nodes replace the folder when a driver connects. Waits for them."""
     import ray
 
-    from byways.actors import calls
+    from byways.actors.on_ray import on_node
+    from byways.actors.watch import await_start
 
     addresses = {n["NodeID"]: n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"]}
     own = addresses.pop(ray.get_runtime_context().get_node_id(), None)
     task = ray.remote(lambda: None)
     refs = {
-        f"Ray node {node}": task.options(num_cpus=0, label_selector=calls.on_node(node)).remote()
+        f"Ray node {node}": task.options(num_cpus=0, label_selector=on_node(node)).remote()
         for node, address in addresses.items()
         if address == own
     }
-    calls.results(refs, timeout_wall_seconds, "ray.start_timeout_wall_seconds")
+    await_start({name: ref.future() for name, ref in refs.items()}, timeout_wall_seconds)
     reenter_working_folder()

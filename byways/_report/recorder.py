@@ -86,6 +86,8 @@ class Recorder:
             case journal.ReplacedHost():
                 structlog.get_logger().warning(f"Replacing a host, since {entry.reason}")
                 self._faults.add_real_failure(entry.reason)
+            case journal.Notice():
+                structlog.get_logger().info(entry.text)
             case _:
                 assert_never(entry)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from byways.cluster.config.section import Section as Section
+from byways.cluster.config.section import Section
 from byways.cluster.faults import parse_fault
 from byways.cluster.network.fabric import MAX_PLANES
 from byways.cluster.network.transports import Transport, TransportName

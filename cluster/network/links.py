@@ -101,7 +101,8 @@ class Links:
     @cached_property
     def dcn_device_bytes_per_second(self) -> float:
         """When every device of a slice sends to its counterpart on another."""
-        devices, size_bytes = np.arange(self.fleet.shape.devices), 2.0**30
+        devices = np.arange(self.fleet.shape.devices)
+        size_bytes = 2.0**30
         traffic = Traffic(devices, devices + len(devices), np.full(len(devices), size_bytes))
         pair = Links(Fleet(self.fleet.shape, 2), self.config)
         return size_bytes / float(pair.load(traffic).busy_seconds.max())
@@ -118,7 +119,8 @@ class Links:
         """The load of `parts` when they move as one flow at that simulated time."""
         uses: list[tuple[Ints, Floats]] = []
         latency_seconds = max(self._route(traffic, uses, seconds) for traffic in parts)
-        blocked, far = False, self.dcn_pieces(*parts)
+        blocked = False
+        far = self.dcn_pieces(*parts)
         if with_fabric and len(far[0]):
             routes = self.dcn.routes(*far, seconds)
             uses.append((_link_ids(_Port.FABRIC, routes.links), routes.busy_seconds))
@@ -153,8 +155,10 @@ class Links:
 
     def _route(self, traffic: Traffic, uses: list[tuple[Ints, Floats]], seconds: float) -> float:
         """Adds (link ids, busy seconds) to `uses` for all but the fabric. Returns the latency."""
-        fleet, chip = self.fleet, self.fleet.chip
-        source, target, size = traffic.sources, traffic.destinations, traffic.size_bytes
+        fleet = self.fleet
+        chip = fleet.chip
+        source, target = traffic.sources, traffic.destinations
+        size = traffic.size_bytes
 
         def use(port: _Port, owners: Ints, where: NDArray[np.bool_], rate: float) -> None:
             uses.append((_link_ids(port, owners[where]), size[where] / rate))
@@ -174,14 +178,17 @@ class Links:
         over_ici = ~through_host & ~same_chip
         hops = 0
         for index in np.unique(fleet.slice_of(source[over_ici])).tolist():
-            if (torus := self.torus(index, seconds)).twisted or torus.failed:
+            torus = self.torus(index, seconds)
+            # A slice that is cut apart is lost, so its only flows are those of failed jobs.
+            if (torus.twisted or torus.failed) and torus.is_connected:
                 mine = over_ici & (fleet.slice_of(source) == index)
                 hops = max(
                     hops, self._route_graph(torus, source[mine], target[mine], size[mine], uses)
                 )
                 over_ici &= ~mine
         hops = max(hops, self._route_ici(source[over_ici], target[over_ici], size[over_ici], uses))
-        return max(hops * self.ici_hop_seconds, self.dcn_latency_seconds * bool(over_dcn.any()))
+        dcn_seconds = self.dcn_latency_seconds if over_dcn.any() else 0
+        return max(hops * self.ici_hop_seconds, dcn_seconds)
 
     def _route_graph(
         self,

@@ -32,6 +32,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class _Sending:
+    """A flow that has bytes left to send."""
+
     left: float = 1  # the share that is still to send
     stalled_ns: float | None = None  # since when
     retry_ns: float = 0
@@ -39,12 +41,16 @@ class _Sending:
 
 @dataclass(frozen=True)
 class _State:
+    """All flows at one moment."""
+
     time_ns: float
     sending: Mapping[int, _Sending]
     ends: Mapping[int, tuple[int, bool]]  # when each other flow ends, and whether it fails
 
 
 class SharedNetwork:
+    """Owns the links' state and the flows in flight, and forecasts when each flow ends."""
+
     def __init__(self, config: Config) -> None:
         self._links = Links(config.hardware, config.network, seed=config.seed)
         self._packets = PacketReplay() if config.network.level == "packet" else None
@@ -63,7 +69,8 @@ class SharedNetwork:
 
         The flows of the previous forecast are forgotten if its time has come, and no others.
         """
-        state, forecast = self._state, self._forecast
+        state = self._state
+        forecast = self._forecast
         due = forecast.flows if forecast and forecast.time_ns <= time_ns else ()
         while state.sending and state.time_ns < time_ns:
             state = self._step(state, time_ns)
@@ -82,7 +89,13 @@ class SharedNetwork:
         return self._forecast
 
     def _add_faults(self, faults: Iterable[Fault]) -> None:
-        self._links = links = replace(self._links, faults=(*self._links.faults, *faults))
+        """An ICI fault that is told again, with another length, replaces its earlier self."""
+        known = list(self._links.faults)
+        for fault in faults:
+            if fault.kind not in FABRIC_KINDS:
+                known = [f for f in known if replace(f, for_seconds=fault.for_seconds) != fault]
+            known.append(fault)
+        self._links = links = replace(self._links, faults=tuple(known))
         ici = (f for f in links.faults if f.kind not in FABRIC_KINDS)
         edges = [edge for fault in ici for edge in (fault.at_seconds, fault.end_seconds)]
         edges += change_times(links.dcn.faults, links.dcn.setup.transport)
@@ -107,8 +120,11 @@ class SharedNetwork:
 
     def _step(self, state: _State, limit_ns: float) -> _State:
         """Runs until a flow is all sent, retries or fails, a link changes, or the limit."""
-        now_ns, epoch = state.time_ns, bisect.bisect_right(self._changes_ns, state.time_ns)
-        sending, ends, moving = dict(state.sending), dict(state.ends), {}
+        now_ns = state.time_ns
+        epoch = bisect.bisect_right(self._changes_ns, now_ns)
+        sending = dict(state.sending)
+        ends = dict(state.ends)
+        moving = {}
         until_ns = min([limit_ns, *self._changes_ns[epoch : epoch + 1]])
         for flow, own in state.sending.items():
             load = self._load(flow, epoch, now_ns)
@@ -117,7 +133,8 @@ class SharedNetwork:
             if own.retry_ns > now_ns:
                 until_ns = min(until_ns, own.retry_ns)
             elif own.stalled_ns is not None and tries == len(self._retries_ns):
-                ends[flow], until_ns = (round(now_ns), True), now_ns
+                ends[flow] = (round(now_ns), True)
+                until_ns = now_ns
                 del sending[flow]
             elif load.blocked:
                 sending[flow] = _Sending(own.left, stalled_ns, stalled_ns + self._retries_ns[tries])
@@ -136,8 +153,9 @@ class SharedNetwork:
 
     def _load(self, flow: int, epoch: int, time_ns: float) -> Load:
         if epoch not in (loads := self._loads[flow]):
-            parts, fabric = self._traffic[flow], self._packets is None
-            loads[epoch] = self._links.load(*parts, seconds=time_ns / 1e9, with_fabric=fabric)
+            loads[epoch] = self._links.load(
+                *self._traffic[flow], seconds=time_ns / 1e9, with_fabric=self._packets is None
+            )
         return loads[epoch]
 
 

@@ -15,7 +15,7 @@ _TARGETS_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class Torus:
-    """Chips are numbered by their coordinates, with z varying fastest."""
+    """A slice's chips and links. Chips are numbered by coordinates, with z varying fastest."""
 
     sides: tuple[int, ...]
     wraps: tuple[bool, ...]
@@ -37,7 +37,8 @@ class Torus:
     @cached_property
     def neighbours(self) -> Ints:
         """By chip and port; -1 where there is no link."""
-        sides, chips = np.array(self.sides), np.arange(self.chips)
+        sides = np.array(self.sides)
+        chips = np.arange(self.chips)
         result = np.full((self.chips, _PORTS), -1)
         for axis, side in enumerate(self.sides):
             there = np.stack(np.unravel_index(chips, self.sides), axis=1)
@@ -48,7 +49,8 @@ class Torus:
             linked = ~wrapped | self.wraps[axis]
             linked[[chip for chip, up in self.failed if up == axis]] = False
             above = np.ravel_multi_index(tuple((there % sides).T), self.sides)[linked]
-            result[chips[linked], 2 * axis], result[above, 2 * axis + 1] = above, chips[linked]
+            result[chips[linked], 2 * axis] = above
+            result[above, 2 * axis + 1] = chips[linked]
         return result
 
     def loads(self, sources: Ints, targets: Ints, size_bytes: Floats) -> tuple[Floats, int]:
@@ -56,10 +58,13 @@ class Torus:
 
         At each chip, traffic splits equally among the links that lead nearer its target.
         """
-        total, most_hops, ends = np.zeros((self.chips, _PORTS)), 0, np.unique(targets)
+        total = np.zeros((self.chips, _PORTS))
+        most_hops = 0
+        ends = np.unique(targets)
         for start in range(0, len(ends), _TARGETS_AT_ONCE):
             chosen = ends[start : start + _TARGETS_AT_ONCE]
-            hops, mine = self._hops_to(chosen), np.isin(targets, chosen)
+            hops = self._hops_to(chosen)
+            mine = np.isin(targets, chosen)
             waiting = np.zeros((self.chips + 1, len(chosen)))
             np.add.at(
                 waiting, (sources[mine], np.searchsorted(chosen, targets[mine])), size_bytes[mine]
@@ -69,7 +74,8 @@ class Torus:
             nearer = hops[self.neighbours] == hops[:-1, None] - 1
             nearer &= (self.neighbours >= 0)[..., None]
             farthest = int(hops[waiting > 0].max(initial=0))
-            most_hops, ways = max(most_hops, farthest), np.maximum(nearer.sum(axis=1), 1)
+            most_hops = max(most_hops, farthest)
+            ways = np.maximum(nearer.sum(axis=1), 1)
             for distance in range(farthest, 0, -1):
                 leaving = waiting[:-1] * (hops[:-1] == distance) / ways
                 for port in range(_PORTS):
@@ -78,13 +84,19 @@ class Torus:
                     total[:, port] += moved.sum(axis=1)
         return total, most_hops
 
+    @property
+    def is_connected(self) -> bool:
+        return not self.failed or bool((self._hops_to(np.array([0]))[:-1] >= 0).all())
+
     def _hops_to(self, targets: Ints) -> Ints:
         """By chip and target; -1 if cut off. The extra last row is where missing links lead."""
-        hops = np.full((self.chips + 1, len(targets)), -1)
-        hops[targets, np.arange(len(targets))] = distance = 0
-        while (new := (hops == distance)[self.neighbours].any(axis=1) & (hops[:-1] < 0)).any():
-            hops[:-1][new] = distance = distance + 1
-        return hops
+        from scipy import sparse  # slow to import, and whole tori never need it
+
+        chips, ports = np.nonzero(self.neighbours >= 0)
+        edges = (np.ones(len(chips)), (chips, self.neighbours[chips, ports]))
+        graph = sparse.csr_array(edges, shape=(self.chips + 1, self.chips + 1))
+        hops = sparse.csgraph.shortest_path(graph, indices=targets, unweighted=True).T
+        return np.where(np.isfinite(hops), hops, -1).astype(np.int64)
 
     def bisection_links(self) -> int:
         """The fewest links that a plane through the middle of an axis cuts."""

@@ -1,7 +1,11 @@
-"""Opens JAX's proxy client without importing `jax`, which reads its settings on import."""
+"""The private parts of JAX that the script's process needs.
+
+Importing this module does not import `jax`, which reads its settings on import.
+"""
 
 import os
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
@@ -20,6 +24,7 @@ def hide_warnings() -> None:
 def connect(target: str, timeout_wall_seconds: int, initialization_data: dict[str, Any]) -> Any:
     from jaxlib import _ifrt_proxy, xla_client  # noqa: F401  (xla_client registers the types)
 
+    os.environ["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"  # Byways has no others
     options = _ifrt_proxy.ClientConnectionOptions()
     options.connection_timeout_in_seconds = timeout_wall_seconds
     options.initialization_data = initialization_data
@@ -45,3 +50,57 @@ def register_backend(name: str, factory: Any) -> None:
             register(other, *args, **kwargs)
 
     backend.register_backend_factory = register_others  # type: ignore[assignment]
+
+
+def compile_plugin(client: Any, text: str) -> Any:
+    from jax.extend.ifrt_programs import ifrt_programs
+
+    programs: Any = ifrt_programs
+    plugin = programs.make_plugin_program(text)
+    return client.compile_ifrt_program(plugin, programs.make_plugin_compile_options())
+
+
+def run_plugin(plugin: Any, arrays: Sequence[Any]) -> None:
+    """Each array needs as many shards as the plugin has devices."""
+    plugin.execute_sharded([getattr(array, "_base_array", array) for array in arrays])  # or keys
+
+
+def live_objects(client: Any) -> list[Any]:
+    """The client, and all whose destruction would send it a request."""
+    return [client, *client.live_arrays(), *client.live_executables()]
+
+
+# Of an array: all that reaches its shards.
+_ARRAY_METHODS = (
+    "_copy_single_device_array_to_host_async",
+    "_fully_replicated_shard",
+    "_single_device_array_to_np_array_did_copy",
+    "block_until_ready",
+    "copy_to_host_async",
+    "delete",
+    "is_ready",
+)
+
+
+def refuse_all_work(refuse: Callable[..., Any]) -> None:
+    """Makes JAX call `refuse` in place of computing, compiling, or moving an array."""
+    import jax
+    from jax._src import compiler, core, dispatch
+    from jax._src.interpreters import pxla
+    from jaxlib import xla_client
+
+    array = array_class()
+    replaced = [
+        (core.EvalTrace, "process_primitive"),
+        (compiler, "compile_or_get_cached"),
+        (pxla.ExecuteReplicated, "__call__"),
+        (pxla, "batched_device_put"),
+        (pxla, "shard_args"),
+        (xla_client, "batched_block_until_ready"),
+        *((array, name) for name in _ARRAY_METHODS),
+    ]
+    for owner, name in replaced:
+        setattr(owner, name, refuse)
+    array._arrays = property(refuse)
+    dispatch.runtime_tokens.clear()  # or JAX would wait for them at exit
+    jax.config.update("jax_disable_jit", val=True)  # which gets past what C++ has cached

@@ -1,11 +1,12 @@
-"""Compiles and runs programs on virtual CPU devices. Only host processes import this."""
+"""Compiles and runs programs on virtual CPU devices. Only hosts import this."""
 
 import contextlib
 import os
 import platform
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -19,13 +20,10 @@ from byways.cluster.errors import UnsupportedError
 from byways.programs.compiler import modules, shardings
 from byways.programs.compiler.cpu_rewrite import rewrite_for_cpu
 from byways.programs.graph import Failure
-from byways.programs.runtime.instructions import Compiled, XlaSource
-from byways.programs.runtime.shard_store import Shards
+from byways.programs.runtime.instructions import Compiled, Shards, XlaSource
+from byways.programs.runtime.shard_store import TaskFailed
 
-
-def configure_process() -> None:
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_x64", True)  # or 64-bit data from the client would be narrowed
+_making_client = threading.Lock()  # embedded hosts share the environment
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +35,32 @@ class _Gang:
     sharding: Any  # manual, since under a replicated one JAX would copy shard 0 to every device
 
 
-@cache
-def _gang(size: int) -> _Gang:
+def _make_gang(size: int) -> _Gang:
     # Collectives block XLA's worker threads, and it aborts the process if it runs out of them.
-    # Running one program at a time, as `CpuProgram.run` does, is the other half of the cure.
-    os.environ["PJRT_NPROC"] = str(max(2 * size, os.cpu_count() or 1))
-    client = xla_client.make_cpu_client(num_devices=size)
+    # Running one program at a time, as each host does, is the other half of the cure.
+    threads = str(max(2 * size, os.cpu_count() or 1))
+    with _making_client:
+        os.environ["PJRT_NPROC"] = threads
+        client = xla_client.make_cpu_client(num_devices=size)
     devices = client.devices()
     manual = sharding_impls.GSPMDSharding(devices, xla_client.HloSharding.manual())
-    return _Gang(client, devices, manual)
+    return _Gang(client=client, devices=devices, sharding=manual)
+
+
+class CpuDevices:
+    """One host's virtual devices: a gang of each size that its programs have needed."""
+
+    def __init__(self) -> None:
+        self._gangs: dict[int, _Gang] = {}
+
+    def load(self, source: XlaSource) -> "CpuProgram":
+        if source.devices not in self._gangs:
+            self._gangs[source.devices] = _make_gang(source.devices)
+        try:
+            with jax.enable_x64():  # or 64-bit types would be narrowed
+                return CpuProgram(source, self._gangs[source.devices])
+        except UnsupportedError as error:
+            raise TaskFailed(Failure("UNIMPLEMENTED", str(error))) from None
 
 
 class _DeviceShards(Mapping[int, NDArray[Any]]):
@@ -61,7 +76,9 @@ class _DeviceShards(Mapping[int, NDArray[Any]]):
         first = self._buffers[0]
         if len(self._buffers) == 1:
             return first
-        return xla_client.ArrayImpl(first.aval, self.gang.sharding, self._buffers, True, True)
+        return xla_client.ArrayImpl(
+            first.aval, self.gang.sharding, self._buffers, committed=True, _skip_checks=True
+        )
 
     def __getitem__(self, position: int) -> NDArray[Any]:
         if position not in self._views:
@@ -75,32 +92,54 @@ class _DeviceShards(Mapping[int, NDArray[Any]]):
         return len(self._buffers)
 
 
+@dataclass(frozen=True)
+class _CacheEntry:
+    """A compiled program, as the cache keeps it."""
+
+    executable: bytes
+    compiled: Compiled
+    result_bytes: int
+    temporary_bytes: int
+
+
 class CpuProgram:
-    def __init__(self, source: XlaSource) -> None:
-        self._gang = gang = _gang(source.devices)
+    """A program that XLA:CPU has compiled for a gang, or that was found in the cache."""
+
+    def __init__(self, source: XlaSource, gang: _Gang) -> None:
+        self._gang = gang
         self._devices = xla_client.DeviceList(tuple(gang.devices))
         self._options = xla_client.CompileOptions.ParseFromString(source.options)
-        key = "executable", source.code, source.options, _processor()
+        key = ("executable", source.code, source.options, _processor())
         lookup, entry = source.cache.get(*key)
-        if entry is not None:
-            serialized, arguments, results = entry
-            self._executable = gang.client.deserialize_executable(
-                serialized, self._devices, self._options
-            )
-        else:
-            self._executable = executable = self._compile(source.code)
-            arguments, results = (
-                list(map(shardings.serialize, side or ()))
-                for side in (
-                    executable.get_parameter_shardings(),
-                    executable.get_output_shardings(),
-                )
-            )
+        if entry is None:
+            self._executable = self._compile(source.code)
+            entry = self._describe()
             if source.cache.folder is not None:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):  # not all can be serialized
-                    serialized = gang.client.serialize_executable(executable)
-                    source.cache.put((serialized, arguments, results), *key)
-        self.compiled = Compiled(arguments, results, lookup)
+                    serialized = gang.client.serialize_executable(self._executable)
+                    source.cache.put(replace(entry, executable=serialized), *key)
+        else:
+            self._executable = gang.client.deserialize_executable(
+                entry.executable, self._devices, self._options
+            )
+        self.compiled: Compiled = replace(entry.compiled, lookup=lookup)
+        self.result_bytes: int = entry.result_bytes
+        self.temporary_bytes: int = entry.temporary_bytes
+
+    def _describe(self) -> _CacheEntry:
+        arguments = self._executable.get_parameter_shardings() or ()
+        results = self._executable.get_output_shardings() or ()
+        memory = self._executable.get_compiled_memory_stats()
+        return _CacheEntry(
+            executable=b"",
+            compiled=Compiled(
+                argument_shardings=list(map(shardings.serialize, arguments)),
+                result_shardings=list(map(shardings.serialize, results)),
+                lookup="miss",
+            ),
+            result_bytes=memory.output_size_in_bytes * len(self._devices),
+            temporary_bytes=memory.temp_size_in_bytes * len(self._devices),
+        )
 
     def _compile(self, code: bytes) -> Any:
         with modules.open_module(code) as module:
@@ -110,14 +149,14 @@ class CpuProgram:
             except jax.errors.JaxRuntimeError as error:
                 raise UnsupportedError(_explain(error)) from None
 
-    def run(self, inputs: Sequence[Shards]) -> Sequence[Shards] | Failure:
+    def run(self, inputs: Sequence[Shards]) -> Sequence[Shards]:
         try:
             arguments = [self._argument(shards) for shards in inputs]
             results = self._executable.execute_sharded(arguments, with_tokens=True)
             results.consume_token().block_until_ready()
             outputs = results.disassemble_into_single_device_arrays()
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-            return Failure("FAILED_PRECONDITION", _explain(error))
+            raise TaskFailed(Failure("FAILED_PRECONDITION", _explain(error))) from None
         return [_DeviceShards(self._gang, buffers) for buffers in outputs]
 
     def _argument(self, shards: Shards) -> Any:

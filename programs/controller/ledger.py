@@ -4,7 +4,6 @@ It follows the client's order of requests. Results and the targets of transfers 
 they are dispatched, and an array is released when the client frees or donates it.
 """
 
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,6 +14,7 @@ from byways.cluster.topology import Devices, Fleet, Ints
 from byways.cluster.units import size_text
 from byways.programs.cost.capacity import Verdict, buffer_text, verdict
 from byways.programs.cost.memory import Buffer, largest
+from byways.programs.graph import Place, place_of
 
 
 @dataclass(frozen=True)
@@ -29,61 +29,85 @@ class Demand:
     temporaries: Sequence[Buffer] = ()
 
 
+@dataclass(frozen=True)
+class Admission:
+    """The ledger's answer to a demand."""
+
+    verdict: Verdict
+    fullest_bytes: int  # what the fullest device would hold
+    reason: str = ""  # unless it fits
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """One value's HBM: a `buffer` on each device in `devices`, which shrinks as it is released."""
+
+    place: Place
+    buffer: Buffer
+    devices: Ints
+
+
+_NO_DEVICES = np.zeros(0, np.int64)
+
+
 @lru_cache(maxsize=1024)
-def _index(devices: Devices) -> Ints:
+def _as_array(devices: Devices) -> Ints:
     return np.array(devices)
 
 
 class Ledger:
+    """Counts each device's bytes, and says whether a request fits beside them."""
+
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._lock = fleet, threading.Lock()  # each client has a thread
-        self._held: dict[int, tuple[Devices, Buffer]] = {}  # by value
-        self._used_bytes = np.zeros(fleet.devices, np.int64)
-        self._peak_bytes = np.zeros(fleet.devices, np.int64)
+        self._fleet = fleet
+        self.used_bytes = np.zeros(fleet.devices, np.int64)
+        self.peak_bytes = np.zeros(fleet.devices, np.int64)
 
-    def hold(self, value: int, devices: Devices, buffer: Buffer) -> None:
-        self._held[value] = devices, buffer
-        with self._lock:
-            self._used_bytes[_index(devices)] += buffer.size_bytes
+    def hold(self, devices: Devices, buffer: Buffer) -> Holding:
+        holding = Holding(place_of(self._fleet, devices), buffer, _as_array(devices))
+        self.used_bytes[holding.devices] += buffer.size_bytes
+        return holding
 
-    def release(self, values: Iterable[int]) -> None:
-        """Ignores a value that is not held."""
-        for value in values:
-            if held := self._held.pop(value, None):
-                with self._lock:
-                    self._used_bytes[_index(held[0])] -= held[1].size_bytes
+    def release(self, holding: Holding) -> None:
+        """Releasing it again does nothing."""
+        self.used_bytes[holding.devices] -= holding.buffer.size_bytes
+        holding.devices = _NO_DEVICES
 
-    def check(self, demand: Demand) -> tuple[Verdict, int, str]:
-        """Also gives the fullest device's bytes and, unless it fits, the reason.
+    def release_on_slice(self, holding: Holding, slice_index: int) -> None:
+        if slice_index in holding.place.slices:
+            is_there = self._fleet.slice_of(holding.devices) == slice_index
+            self.used_bytes[holding.devices[is_there]] -= holding.buffer.size_bytes
+            holding.devices = holding.devices[~is_there]
 
-        A demand that does not overflow counts for the peak.
-        """
-        devices, capacity_bytes = _index(demand.devices), self._fleet.chip.usable_hbm_bytes
-        extra_bytes = sum(buffer.size_bytes for buffer in demand.results) - demand.reused_bytes
-        needs = self._used_bytes[devices] + extra_bytes + demand.temporary_bytes
-        device, need_bytes = demand.devices[int(needs.argmax())], int(needs.max())
-        result = verdict(need_bytes, demand.temporary_bytes, capacity_bytes)
-        if result != "overflows":
-            self._peak_bytes[devices] = np.maximum(self._peak_bytes[devices], needs)
-        if result == "fits":
-            return result, need_bytes, ""
-        held = [buffer for where, buffer in list(self._held.values()) if device in where]
+    def held_bytes(self, slice_index: int) -> int:
+        return int(self.used_bytes.reshape(self._fleet.slices, -1)[slice_index].sum())
+
+    def slice_peaks_bytes(self) -> tuple[int, ...]:
+        """Of each slice's fullest device."""
+        return tuple(self.peak_bytes.reshape(self._fleet.slices, -1).max(axis=1).tolist())
+
+    def check(self, demand: Demand, holdings: Iterable[Holding]) -> Admission:
+        """A demand that does not overflow counts for the peak. `holdings` explain one that may."""
+        devices = _as_array(demand.devices)
+        capacity_bytes = self._fleet.chip.usable_hbm_bytes
+        result_bytes = sum(buffer.size_bytes for buffer in demand.results) - demand.reused_bytes
+        needs_bytes = self.used_bytes[devices] + (result_bytes + demand.temporary_bytes)
+        fullest = int(needs_bytes.argmax())
+        fullest_bytes = int(needs_bytes[fullest])
+        outcome = verdict(fullest_bytes, demand.temporary_bytes, capacity_bytes)
+        if outcome != "overflows":
+            self.peak_bytes[devices] = np.maximum(self.peak_bytes[devices], needs_bytes)
+        if outcome == "fits":
+            return Admission(outcome, fullest_bytes)
+
+        device = demand.devices[fullest]
+        held = [holding.buffer for holding in holdings if device in holding.devices]
         lines = map(buffer_text, largest([*held, *demand.results, *demand.temporaries]))
         reason = (
-            f"{demand.name} needs {size_text(need_bytes)} of HBM on device {device}, which has "
-            f"{size_text(capacity_bytes)}: {size_text(self._used_bytes[device])} for live arrays, "
-            f"{size_text(extra_bytes)} for results and about {size_text(demand.temporary_bytes)} "
+            f"{demand.name} needs {size_text(fullest_bytes)} of HBM on device {device}, which has "
+            f"{size_text(capacity_bytes)}: {size_text(self.used_bytes[device])} for live arrays, "
+            f"{size_text(result_bytes)} for results and about {size_text(demand.temporary_bytes)} "
             "for temporaries. Shard further, donate or delete arrays, shrink the batch or remat "
             "more. The largest buffers:\n" + "\n".join(lines)
         )
-        return result, need_bytes, reason
-
-    def used_bytes(self) -> list[int]:
-        """Of each device, now."""
-        used: list[int] = self._used_bytes.tolist()
-        return used
-
-    def peaks_bytes(self) -> list[int]:
-        """Of each slice's fullest device."""
-        peaks: list[int] = self._peak_bytes.reshape(self._fleet.slices, -1).max(axis=1).tolist()
-        return peaks
+        return Admission(outcome, fullest_bytes, reason)

@@ -1,19 +1,31 @@
-"""Turns graph nodes into instructions for hosts, and tracks where each shard's bytes rest.
+"""Decides which hosts really compute each value, and brings its inputs' bytes there.
 
-Every host's instructions follow the one order of the nodes, and a `Send` is always issued before
-its `Receive`. So no two hosts can wait for each other.
+Every host's instructions follow the one order of the client's requests, and a task waits only for
+earlier ones. So no two hosts can wait for each other.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
-from byways.cluster.topology import Devices, Fleet, HostMap
-from byways.programs import graph
-from byways.programs.graph import Move, Operand, ShardRef, shard_refs
+from byways.cluster.topology import Devices, HostMap
+from byways.programs.controller.errors import RequestError
+from byways.programs.controller.hosts import HostLink, Hosts, Task, outcomes
+from byways.programs.controller.values import Array, Home, ShardRef, Value
+from byways.programs.graph import Failure, Move
 from byways.programs.runtime import instructions as do
-from byways.programs.tiling import Pieces, identity_pieces, plan_pieces
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    """A program as hosts know it. The source is kept for any host that replaces one of them."""
+
+    number: int
+    devices: Devices
+    spread: do.Spread
+    source: do.Source
 
 
 @lru_cache(maxsize=1024)
@@ -25,164 +37,190 @@ def owned_positions(host_map: HostMap, devices: Devices) -> dict[int, tuple[int,
     return {host: tuple(positions) for host, positions in sorted(owned.items())}
 
 
-def running_hosts(host_map: HostMap, devices: Devices, per_shard: bool) -> tuple[int, ...]:
-    """The hosts that run a program: all its owners, or else only the gang's lead host."""
-    owners = tuple(owned_positions(host_map, devices))
-    return owners if per_shard else owners[:1]
-
-
-def move_pieces(fleet: Fleet, move: Move) -> Pieces:
-    if not move.reshard:
-        return identity_pieces(move.tiling)
-    return plan_pieces(fleet, move.source.tiling, move.source.devices, move.tiling, move.devices)
-
-
-@dataclass
-class _Resting:
-    """Where a value's shards were made, and the hosts that have since got copies."""
-
-    shards: int
-    homes: dict[int, tuple[int, ...]]
-    copies: dict[int, set[int]] = field(default_factory=dict)
-
-    def is_whole_on(self, host: int) -> bool:
-        return len(self.homes.get(host, ())) + len(self.copies.get(host, ())) == self.shards
-
-    def is_on(self, host: int, shard: int) -> bool:
-        return shard in self.copies.get(host, ()) or shard in self.homes.get(host, ())
-
-    def home_of(self, shard: int) -> int:
-        return next(host for host, shards in self.homes.items() if shard in shards)
+@lru_cache(maxsize=1024)
+def _running_positions(
+    host_map: HostMap, devices: Devices, spread: do.Spread
+) -> dict[int, tuple[int, ...]]:
+    """A program whose devices communicate runs on the first of their hosts alone."""
+    owned = owned_positions(host_map, devices)
+    return {min(owned): tuple(range(len(devices)))} if spread == "gang" else owned
 
 
 class Placement:
-    """Values that are not real, under `--shapes-only`, rest nowhere and need no instructions."""
+    """Turns a client's requests into instructions for hosts. It gets only intact real values."""
 
-    def __init__(self, host_map: HostMap) -> None:
+    def __init__(self, host_map: HostMap, hosts: Hosts) -> None:
         self._host_map = host_map
-        self._programs: dict[int, graph.Load] = {}
-        self._resting: dict[int, _Resting] = {}
-        self.next_send_key = -1
-        self._issued: dict[int, list[do.Instruction]] = defaultdict(list)
+        self._hosts = hosts
+        self._program_numbers = itertools.count()
+        self._delivery_keys = itertools.count()
 
-    def add(self, node: graph.Node) -> int:
-        """Issues `node`'s instructions. Returns how many hosts will answer its ticket."""
-        match node:
-            case graph.Compute(real=True):
-                self._compute(node)
-            case graph.Free():
-                self._free(node.values)
-            case graph.Wait():
-                return self._confirm(node)
-            case graph.Read():
-                return self._read(node)
-            case graph.Upload(real=True):
-                for host in self._rest_with_owners(node.result, node.devices):
-                    self._issued[host].append(do.Receive(node.result))
-            case graph.Transfer():
-                self._transfer([move for move in node.moves if move.real])
-            case graph.Load():
-                self._programs[node.program] = node
-            case graph.Unload():
-                load = self._programs.pop(node.program)
-                for host in running_hosts(self._host_map, load.devices, load.per_shard):
-                    self._issued[host].append(node)
-        return 0
+    async def load(
+        self, source: do.Source, devices: Devices, spread: do.Spread
+    ) -> tuple[HostProgram, list[do.Compiled]]:
+        """Has the hosts compile a program. If one dies meanwhile, its replacement does."""
+        program = HostProgram(next(self._program_numbers), devices, spread, source)
+        indices = _running_positions(self._host_map, devices, spread)
+        try:
+            results: list[do.Outcome] = [do.HOST_LOST]
+            while do.HOST_LOST in results:
+                tasks = [self._load_on(self._hosts[index], program) for index in indices]
+                self._hosts.flush()
+                results = await outcomes(tasks)
+            for result in results:
+                if isinstance(result, Failure):
+                    raise RequestError.of(result)
+        except BaseException:
+            self.unload(program)
+            raise
+        return program, [result for result in results if isinstance(result, do.Compiled)]
 
-    def take(self) -> dict[int, list[do.Instruction]]:
-        """The instructions issued since the last call, by host."""
-        issued, self._issued = self._issued, defaultdict(list)
-        return issued
+    def unload(self, program: HostProgram) -> None:
+        for host in self._hosts.all():
+            if program.number in host.programs:
+                host.programs.remove(program.number)
+                self._hosts.tell(host, do.Unload(program.number))
 
-    def _compute(self, node: graph.Compute) -> None:
-        load = self._programs[node.program]
-        everywhere = tuple(range(len(load.devices)))
-        homes = owned_positions(self._host_map, load.devices)
-        if not load.per_shard:
-            homes = {running_hosts(self._host_map, load.devices, False)[0]: everywhere}
-        for host, positions in homes.items():
-            self._fetch(host, self._needed(host, node.inputs, positions))
-        for host, positions in homes.items():
-            own = positions if load.per_shard else None
-            run = do.Run(node.program, node.inputs, node.outputs, own, load.colocated)
-            self._issued[host].append(run)
-        for value in node.outputs:
-            self._resting[value] = _Resting(len(everywhere), homes)
+    def run(
+        self, client: int, program: HostProgram, inputs: Sequence[Array], outputs: Sequence[Value]
+    ) -> list[Task]:
+        instruction = partial(
+            do.Run,
+            client=client,
+            program=program.number,
+            inputs=tuple(array.operand_id for array in inputs),
+            outputs=tuple(value.number for value in outputs),
+            spread=program.spread,
+        )
+        homes = []
+        running = _running_positions(self._host_map, program.devices, program.spread)
+        for index, positions in running.items():
+            host = self._hosts[index]
+            if program.number not in host.programs:
+                self._load_on(host, program)
+            self._bring(host, _needed(host, inputs, positions))
+            made = self._hosts.start(host, partial(instruction, positions=positions))
+            homes.append(Home(host, positions, made))
+        for value in outputs:
+            value.homes = homes
+        return [home.made for home in homes]
 
-    def _needed(
-        self, host: int, operands: Iterable[Operand], positions: Iterable[int]
-    ) -> Iterable[ShardRef]:
-        for operand in operands:
-            if not isinstance(operand, int):
-                yield from (operand[i] for i in positions)
-            elif not self._resting[operand].is_whole_on(host):
-                yield from ((operand, i) for i in positions)
+    def copy(self, copies: Sequence[tuple[Array, Move, Value]]) -> None:
+        """Builds each value from its source array, on the hosts that own its devices."""
+        needed: dict[HostLink, list[ShardRef]] = defaultdict(list)
+        builds = []
+        for source, move, result in copies:
+            for index, parts in _parts_by_host(self._host_map, move).items():
+                host = self._hosts[index]
+                needed[host] += [source.ref(i) for sources in parts.values() for i in sources]
+                builds.append((host, source, result, parts))
+        for host, refs in needed.items():
+            self._bring(host, refs)
+        for host, source, result, parts in builds:
+            build = partial(
+                do.Build,
+                result=result.number,
+                tiling=result.spec.tiling,
+                source=source.operand_id,
+                source_tiling=source.spec.tiling,
+                parts=parts,
+            )
+            result.homes = (*result.homes, Home(host, tuple(parts), self._hosts.start(host, build)))
 
-    def _transfer(self, moves: list[Move]) -> None:
-        needed: dict[int, list[ShardRef]] = defaultdict(list)
-        builds: list[tuple[int, do.Build]] = []
-        for move in moves:
-            pieces = move_pieces(self._host_map.fleet, move)
-            parts = defaultdict(list)
-            for source, target in zip(
-                pieces.sources.tolist(), pieces.targets.tolist(), strict=True
-            ):
-                parts[target].append(source)
-            operand, tiling = move.source.operand, move.source.tiling
-            refs = shard_refs(operand, len(move.source.devices))
-            for host, targets in self._rest_with_owners(move.result, move.devices).items():
-                own = {target: tuple(parts[target]) for target in targets}
-                needed[host] += [refs[source] for sources in own.values() for source in sources]
-                builds.append((host, do.Build(move.result, move.tiling, operand, tiling, own)))
-        for host, shards in needed.items():
-            self._fetch(host, shards)
-        for host, build in builds:
-            self._issued[host].append(build)
+    def store(self, value: Value, shards: do.Shards) -> None:
+        homes = []
+        for index, positions in owned_positions(self._host_map, value.spec.devices).items():
+            host = self._hosts[index]
+            parcel = do.Parcel.pack({(value.number, i): shards[i] for i in positions})
+            made = self._hosts.start(host, partial(do.Store, parcel=parcel))
+            homes.append(Home(host, positions, made))
+        value.homes = homes
+        if value.spec.shard_bytes > do.SMALL_BYTES:  # or it would keep a whole batch in memory
+            self._hosts.flush()
 
-    def _fetch(self, host: int, shards: Iterable[ShardRef]) -> None:
-        """Brings to `host` those of `shards` that are not there yet."""
-        by_home = defaultdict(list)
-        for value, shard in shards:
-            resting = self._resting[value]
-            if not resting.is_on(host, shard):
-                by_home[resting.home_of(shard)].append((value, shard))
-                resting.copies.setdefault(host, set()).add(shard)
-        for home, refs in by_home.items():
-            key, self.next_send_key = self.next_send_key, self.next_send_key - 1
-            self._issued[home].append(do.Send(key, host, tuple(refs)))
-            self._issued[host].append(do.Receive(key, home, tuple(graph.value_ids(tuple(refs)))))
+    def fetch(self, refs: Iterable[ShardRef]) -> list[Task]:
+        """Asks for the shards' bytes. Each task's outcome is a parcel, or a failure."""
+        tasks: dict[Task, None] = {}
+        names: dict[HostLink, list[do.ShardId]] = defaultdict(list)
+        for value, position in refs:
+            home = value.home_of(position)
+            if value.spec.shard_bytes * len(home.positions) > do.SMALL_BYTES:
+                names[home.host].append((value.number, position))
+                continue
+            # JAX asks for one shard at a time, so one trip fetches all of a small value.
+            if home.host not in value.fetched:
+                whole = tuple((value.number, each) for each in home.positions)
+                value.fetched[home.host] = self._return(home.host, whole)
+            tasks[value.fetched[home.host]] = None
+        return [*tasks, *(self._return(host, tuple(own)) for host, own in names.items())]
 
-    def _rest_with_owners(self, value: int, devices: Devices) -> dict[int, tuple[int, ...]]:
-        homes = owned_positions(self._host_map, devices)
-        self._resting[value] = _Resting(len(devices), homes)
-        return homes
-
-    def _confirm(self, node: graph.Wait) -> int:
-        by_host = defaultdict(list)
-        for operand in node.operands:
-            for value in filter(self._resting.__contains__, graph.value_ids(operand)):
-                resting = self._resting[value]
-                refs = [] if isinstance(operand, int) else [i for v, i in operand if v == value]
-                for host in set(map(resting.home_of, refs)) or resting.homes:
-                    by_host[host].append(value)
-        for host, values in by_host.items():
-            self._issued[host].append(do.Confirm(node.ticket, tuple(values)))
-        return len(by_host)
-
-    def _read(self, node: graph.Read) -> int:
-        by_host = defaultdict(list)
-        for value, shard in node.shards:
-            if value in self._resting:
-                by_host[self._resting[value].home_of(shard)].append((value, shard))
-        for host, shards in by_host.items():
-            self._issued[host].append(do.Return(node.ticket, tuple(shards)))
-        return len(by_host)
-
-    def _free(self, values: Iterable[int]) -> None:
-        by_host = defaultdict(list)
+    def drop(self, values: Iterable[Value]) -> None:
+        numbers = defaultdict(list)
         for value in values:
-            if resting := self._resting.pop(value, None):
-                for host in resting.homes.keys() | resting.copies.keys():
-                    by_host[host].append(value)
-        for host, dropped in by_host.items():
-            self._issued[host].append(do.Drop(tuple(dropped)))
+            for host in {*(home.host for home in value.homes), *value.copies}:
+                numbers[host].append(value.number)
+        for host, dropped in numbers.items():
+            self._hosts.tell(host, do.Drop(tuple(dropped)))
+
+    def cancel(self, client: int) -> None:
+        for host in self._hosts.all():
+            self._hosts.tell(host, do.Cancel(client))
+
+    def _load_on(self, host: HostLink, program: HostProgram) -> Task:
+        host.programs.add(program.number)
+        load = partial(do.Load, program=program.number, source=program.source)
+        return self._hosts.start(host, load)
+
+    def _return(self, host: HostLink, shards: tuple[do.ShardId, ...]) -> Task:
+        return self._hosts.start(host, partial(do.Return, shards=shards))
+
+    def _bring(self, host: HostLink, refs: Iterable[ShardRef]) -> None:
+        """Has those of the shards sent to `host` that are not there yet."""
+        by_sender = defaultdict(list)
+        for value, position in refs:
+            sender = value.home_of(position).host
+            if sender is not host and position not in value.copies.get(host, ()):
+                by_sender[sender].append((value.number, position))
+                value.copies.setdefault(host, set()).add(position)
+        for sender, names in by_sender.items():
+            key = next(self._delivery_keys)
+            shards = tuple(names)
+            self._hosts.tell(sender, do.Send(key, sender.incarnation, host.incarnation, shards))
+            self._hosts.tell(host, do.Receive(key, sender.incarnation, shards))
+
+
+def known_failure(arrays: Iterable[Array]) -> Failure | None:
+    """A real failure of these arrays that the controller knows of without asking a host."""
+    for array in arrays:
+        for value in array.values:
+            if value.failure:
+                return value.failure
+        if any(home.host.is_lost for home in array.homes()):
+            return do.HOST_LOST
+    return None
+
+
+def _needed(
+    host: HostLink, arrays: Iterable[Array], positions: Iterable[int]
+) -> Iterable[ShardRef]:
+    """The shards that a run at `positions` reads, less whole values that are plainly there."""
+    for array in arrays:
+        value = array.operand
+        if isinstance(value, Value):
+            own = sum(len(home.positions) for home in value.homes if home.host is host)
+            if own + len(value.copies.get(host, ())) == len(value.spec.devices):
+                continue
+        yield from map(array.ref, positions)
+
+
+@lru_cache(maxsize=1024)
+def _parts_by_host(host_map: HostMap, move: Move) -> Mapping[int, Mapping[int, tuple[int, ...]]]:
+    """By host and by the target's shard there, the source's shards that it is cut from."""
+    pieces = move.pieces(host_map.fleet)
+    sources = defaultdict(list)
+    for source, target in zip(pieces.sources.tolist(), pieces.targets.tolist(), strict=True):
+        sources[target].append(source)
+    return {
+        host: {target: tuple(sources[target]) for target in targets}
+        for host, targets in owned_positions(host_map, move.target.devices).items()
+    }

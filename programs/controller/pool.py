@@ -1,6 +1,6 @@
 """Lends a fleet's slices to tenants: all that one asks for or none, in order of arrival."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from byways.cluster.errors import ConfigError
 from byways.cluster.topology import counted
@@ -8,16 +8,32 @@ from byways.cluster.topology import counted
 
 @dataclass(frozen=True)
 class Ask:
-    """Unless `exclusive`, the slices may be shared, and `weight` sets this tenant's share."""
+    """What a tenant wants. Unless `exclusive`, it may share slices, in proportion to `weight`."""
 
     name: str
     slices: int
-    exclusive: bool
-    weight: float
+    exclusive: bool = False
+    weight: float = 1
+
+
+@dataclass(frozen=True)
+class TenantRequest:
+    """What a client says that it wants, as it connects. None leaves a field to the service."""
+
+    name: str | None = None
+    slices: int | None = None
+    exclusive: bool | None = None
+    weight: float | None = None
+
+    def over(self, default: Ask) -> Ask:
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return replace(default, **given)
 
 
 @dataclass(frozen=True)
 class Lease:
+    """The fleet's slices that a tenant has. It sees them numbered from 0, in this order."""
+
     ask: Ask
     slices: tuple[int, ...]
 
@@ -33,7 +49,7 @@ def check_ask(ask: Ask, pool_slices: int) -> None:
 
 
 class Pool:
-    """Each change returns the tenants that it lets in."""
+    """Keeps the leases and the queue for them. Each change returns the tenants that it lets in."""
 
     def __init__(self, slices: int) -> None:
         self._slices = slices

@@ -1,8 +1,11 @@
-"""What hosts are told to do, and what they send. Each host follows its instructions in order."""
+"""What the controller tells hosts, and what they report back. Values go by their numbers here.
 
-from collections.abc import Mapping
+An instruction with a `task` number is answered by one `Completion`.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,49 +13,75 @@ from numpy.typing import NDArray
 from byways.cluster.topology import Devices, HostMap
 from byways.programs.compiler.cache import Cache, Lookup
 from byways.programs.dtypes import numpy_dtype
-from byways.programs.graph import Failure, Operand, ShardRef, Unload
+from byways.programs.graph import Failure
 from byways.programs.tiling import Shape, Tiling
 
+Shard = NDArray[Any]
+Shards = Mapping[int, Shard]  # by position in a value's list of devices
+ShardId = tuple[int, int]  # a value's number, and a position
+OperandId = int | tuple[ShardId, ...]  # a whole value, or one shard for each device
 
-@dataclass(frozen=True, slots=True)
+HOST_LOST = Failure(
+    "DATA_LOSS", "a real host process was lost, and this array with it; that was no simulated fault"
+)
+
+MAX_VIRTUAL_DEVICES = 2048  # XLA:CPU refuses more
+SMALL_BYTES = 2**16  # up to this size, a message costs more than its bytes do
+
+
+class Mailbox(Protocol):
+    """A way to call another actor without waiting. Calls arrive in order."""
+
+    def tell(self, method: str, *arguments: Any) -> None: ...
+
+
+@dataclass(frozen=True)
 class _Packed:
     """An array as plain bytes, since Ray moves only NumPy's own types without a copy."""
 
     dtype: str
     shape: Shape
-    data: NDArray[np.uint8]
+    data: bytes | NDArray[np.uint8]
+
+    @classmethod
+    def of(cls, shard: Shard) -> "_Packed":
+        if shard.nbytes <= SMALL_BYTES:
+            return cls(shard.dtype.name, shard.shape, shard.tobytes())
+        data = np.ascontiguousarray(shard).reshape(-1).view(np.uint8)
+        return cls(shard.dtype.name, shard.shape, data)
+
+    def array(self) -> Shard:
+        return np.frombuffer(self.data, numpy_dtype(self.dtype)).reshape(self.shape)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Parcel:
     """Shards on their way between processes. Replicas that are one object travel once."""
 
     arrays: tuple[_Packed | Failure, ...]
-    positions: Mapping[ShardRef, int]
+    indices: Mapping[ShardId, int]  # into `arrays`
 
     @classmethod
-    def pack(cls, shards: Mapping[ShardRef, NDArray[Any] | Failure]) -> "Parcel":
+    def pack(cls, shards: Mapping[ShardId, Shard | Failure]) -> "Parcel":
         distinct = {id(shard): shard for shard in shards.values()}
-        position = {key: i for i, key in enumerate(distinct)}
-        arrays = tuple(
-            a
-            if isinstance(a, Failure)
-            else _Packed(a.dtype.name, a.shape, np.ascontiguousarray(a).reshape(-1).view(np.uint8))
-            for a in distinct.values()
+        index_of = {key: index for index, key in enumerate(distinct)}
+        return cls(
+            arrays=tuple(s if isinstance(s, Failure) else _Packed.of(s) for s in distinct.values()),
+            indices={name: index_of[id(shard)] for name, shard in shards.items()},
         )
-        return cls(arrays, {ref: position[id(shard)] for ref, shard in shards.items()})
 
-    def unpack(self) -> dict[ShardRef, NDArray[Any] | Failure]:
-        arrays = [
-            a if isinstance(a, Failure) else a.data.view(numpy_dtype(a.dtype)).reshape(a.shape)
-            for a in self.arrays
-        ]
-        return {ref: arrays[position] for ref, position in self.positions.items()}
+    def unpack(self, only: Iterable[ShardId] | None = None) -> dict[ShardId, Shard | Failure]:
+        names = self.indices if only is None else [name for name in only if name in self.indices]
+        packed = {self.indices[name]: self.arrays[self.indices[name]] for name in names}
+        arrays = {
+            i: each if isinstance(each, Failure) else each.array() for i, each in packed.items()
+        }
+        return {name: arrays[self.indices[name]] for name in names}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class XlaSource:
-    """`options` is a `CompileOptionsProto` that assigns devices 0 to `devices` - 1."""
+    """A StableHLO program. `options` is a `CompileOptionsProto` for devices 0 to `devices` - 1."""
 
     code: bytes
     options: bytes
@@ -60,7 +89,7 @@ class XlaSource:
     cache: Cache
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class PythonSource:
     """A colocated function, as JAX pickles it."""
 
@@ -71,77 +100,146 @@ class PythonSource:
 
 Source = XlaSource | PythonSource
 
+# How a program's work is laid on hosts:
+#   "gang": one host runs it for all its devices, since they communicate.
+#   "per shard": each host runs it once for each of its own devices.
+#   "per host": each host runs it once, on all its own shards.
+Spread = Literal["gang", "per shard", "per host"]
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Compiled:
-    """The `OpSharding` of each argument and result. Empty lists mean all replicated."""
+    """The `OpSharding` that XLA chose for each argument and result. None listed: all replicated."""
 
-    arguments: list[bytes]
-    results: list[bytes]
+    argument_shardings: list[bytes]
+    result_shardings: list[bytes]
     lookup: Lookup
 
 
-@dataclass(frozen=True, slots=True)
-class HostReply:
-    ticket: int
-    parcel: Parcel | Failure
+@dataclass(frozen=True)
+class Load:
+    """Compiles a program."""
+
+    task: int
+    program: int
+    source: Source
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
-    """Runs a program for all its devices, or those at `positions`: each alone, or `together`."""
+@dataclass(frozen=True)
+class Unload:
+    """Forgets a program. Runs of it that are queued still happen."""
 
     program: int
-    inputs: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    """Keeps uploaded shards."""
+
+    task: int
+    parcel: Parcel
+
+
+@dataclass(frozen=True)
+class Run:
+    """Runs a program for the devices at `positions`, after the client's earlier runs."""
+
+    task: int
+    client: int
+    program: int
+    inputs: tuple[OperandId, ...]
     outputs: tuple[int, ...]
-    positions: tuple[int, ...] | None
-    together: bool
+    positions: tuple[int, ...]
+    spread: Spread
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
-    key: int
-    host: int
-    shards: tuple[ShardRef, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Receive:
-    """Waits for a parcel. An upload's key is its value's id; a `Send`'s key is negative."""
-
-    key: int
-    sender: int | None = None
-    values: tuple[int, ...] = ()  # that the sender's parcel has shards of
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Build:
-    """Makes shards of `result`: shard i from the shards at positions `parts[i]` of `source`."""
+    """Makes shards of `result`: shard i from the shards of `source` at positions `parts[i]`."""
 
+    task: int
     result: int
     tiling: Tiling
-    source: Operand
+    source: OperandId
     source_tiling: Tiling
     parts: Mapping[int, tuple[int, ...]]
 
 
-@dataclass(frozen=True, slots=True)
-class Confirm:
-    """Tells the proxy whether these values were made."""
+@dataclass(frozen=True)
+class Send:
+    """Sends shards to another host as soon as they are made, as a `Delivery` with this key."""
 
-    ticket: int
-    values: tuple[int, ...]
+    key: int
+    sender: int
+    receiver: int
+    shards: tuple[ShardId, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
+class Receive:
+    """Says which shards the `Delivery` with this key will bring."""
+
+    key: int
+    sender: int
+    shards: tuple[ShardId, ...]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Shards from another host. It may arrive before its `Receive`."""
+
+    key: int
+    sender: int
+    parcel: Parcel
+
+
+@dataclass(frozen=True)
 class Return:
-    ticket: int
-    shards: tuple[ShardRef, ...]
+    """Sends shards to the controller as soon as they are made."""
+
+    task: int
+    shards: tuple[ShardId, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Drop:
+    """Forgets values. Work that is queued keeps the shards that it needs."""
+
     values: tuple[int, ...]
 
 
-Instruction = Run | Send | Receive | Build | Confirm | Return | Drop | Unload
+@dataclass(frozen=True)
+class Cancel:
+    """Drops the runs of a client that has left, unless they have started."""
+
+    client: int
+
+
+@dataclass(frozen=True)
+class Meet:
+    """Introduces another host. Each incarnation of a host has a number of its own."""
+
+    incarnation: int
+    mailbox: Mailbox
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Another host has died, so its deliveries will not come."""
+
+    incarnation: int
+
+
+Instruction = (Load | Unload | Store | Run | Build | Drop | Cancel) | (
+    Send | Receive | Delivery | Return | Meet | Forget
+)
+
+Outcome = Compiled | Parcel | Failure | None  # of a `Load`, a `Return`, any task, and the rest
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A host's report that a task has ended."""
+
+    task: int
+    outcome: Outcome

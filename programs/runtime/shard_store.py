@@ -1,147 +1,116 @@
-"""A host's shards, and the instructions that act on them."""
+"""The shards that a host holds, or will hold once the work that makes them has ended."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
 
-from numpy.typing import NDArray
-
-from byways.programs.graph import Failure, Operand, ShardRef, Unload, value_ids
-from byways.programs.runtime import instructions as do
-from byways.programs.runtime.instructions import HostReply, Parcel
-from byways.programs.tiling import cut_box
-
-Shards = Mapping[int, NDArray[Any]]  # by position in a device list
+from byways.programs.graph import Failure
+from byways.programs.runtime.instructions import OperandId, Parcel, Shard, ShardId, Shards
 
 
-HOST_LOST = Failure(
-    "DATA_LOSS", "a real host process was lost, and this array with it; that was no simulated fault"
-)
+class TaskFailed(Exception):
+    """Ends a task on a host. The failure takes the place of its results."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
-class Executable(Protocol):
-    def run(self, inputs: Sequence[Shards]) -> Sequence[Shards] | Failure: ...
+@dataclass(eq=False, slots=True)
+class Part:
+    """Those shards of one value that one task makes, or that one delivery brings."""
+
+    positions: Collection[int]
+    made: Future[None]  # shared by all the parts that the task makes
+    shards: Shards | Failure | None = None  # set before `made` is
+
+    def get(self) -> Shards:
+        if isinstance(self.shards, Failure):
+            raise TaskFailed(self.shards)
+        assert self.shards is not None
+        return self.shards
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The values that one task reads. Holding this keeps their shards in memory."""
+
+    parts: Mapping[int, tuple[Part, ...]]  # by value
+
+    def unmade(self) -> list[Future[None]]:
+        futures = {part.made for parts in self.parts.values() for part in parts}
+        return [future for future in futures if not future.done()]
+
+    def shard(self, operand: OperandId, position: int) -> Shard:
+        value, position = (operand, position) if isinstance(operand, int) else operand[position]
+        for part in self.parts[value]:
+            if position in part.positions:
+                return part.get()[position]
+        raise LookupError(f"this host has no shard {position} of value {value}")
+
+    def shards(self, operand: OperandId, positions: Collection[int]) -> Shards:
+        """A program's own result is passed on as it is, so that it can stay on its devices."""
+        if isinstance(operand, int):
+            for part in self.parts[operand]:
+                if part.positions == positions:
+                    return part.get()
+        return {position: self.shard(operand, position) for position in positions}
+
+    def pack(self, names: Iterable[ShardId]) -> Parcel:
+        shards: dict[ShardId, Shard | Failure] = {}
+        for value, position in names:
+            try:
+                shards[value, position] = self.shard(value, position)
+            except TaskFailed as failed:
+                shards[value, position] = failed.failure
+        return Parcel.pack(shards)
 
 
 class ShardStore:
-    """Shards are never written to, so values may share them freely and donation needs no copy."""
+    """A host's values, by number. Shards are never written to, so values share them freely."""
 
-    def __init__(
-        self,
-        send: Callable[[int, int, Parcel], None],
-        receive: Callable[[int, int | None], Parcel | None],
-        reply: Callable[[HostReply], None],
-    ) -> None:
-        self._send, self._receive, self._reply = send, receive, reply
-        self._values: dict[int, Shards | Failure] = {}
-        self.forgetful = False  # some host has been replaced, so a value may be missing
-        self.programs: dict[int, Executable] = {}
+    def __init__(self) -> None:
+        self._parts: dict[int, tuple[Part, ...]] = {}
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._parts)
 
-    def execute(self, instruction: do.Instruction) -> None:
-        try:
-            self._execute(instruction)
-        except (LookupError, ValueError, TypeError) as error:
-            if not isinstance(instruction, do.Run | do.Build):
-                raise
-            # The host before this one held the shard, or a client sent arrays that do not match.
-            misfit = Failure("INVALID_ARGUMENT", f"the shards do not fit the request: {error!r}")
-            made = instruction.outputs if isinstance(instruction, do.Run) else (instruction.result,)
-            self._values |= dict.fromkeys(made, HOST_LOST if self.forgetful else misfit)
+    def expect(self, value: int, positions: Collection[int], made: Future[None]) -> Part:
+        part = Part(positions, made)
+        self._parts[value] = (*self._parts.get(value, ()), part)
+        return part
 
-    def _execute(self, instruction: do.Instruction) -> None:
-        match instruction:
-            case do.Run():
-                outputs = self._failure(value_ids(*instruction.inputs)) or self._run(instruction)
-                for i, value in enumerate(instruction.outputs):
-                    self._values[value] = outputs if isinstance(outputs, Failure) else outputs[i]
-            case do.Drop(values):
-                for value in values:
-                    self._values.pop(value, None)
-            case do.Confirm(ticket, values):
-                self._reply(HostReply(ticket, self._failure(values) or Parcel.pack({})))
-            case do.Return(ticket, shards):
-                self._reply(HostReply(ticket, self._pack(shards)))
-            case do.Send(key, host, shards):
-                self._send(host, key, self._pack(shards))
-            case do.Receive(key, sender, values):
-                if (parcel := self._receive(key, sender)) is None:
-                    self._values |= dict.fromkeys(values, HOST_LOST)
-                else:
-                    self._store(parcel)
-            case do.Build():
-                failure = self._failure(value_ids(instruction.source))
-                self._values[instruction.result] = failure or self._build(instruction)
-            case Unload(program):
-                self.programs.pop(program, None)
+    def expect_parcel(self, names: Iterable[ShardId], made: Future[None]) -> dict[int, Part]:
+        positions = defaultdict(set)
+        for value, position in names:
+            positions[value].add(position)
+        return {value: self.expect(value, own, made) for value, own in positions.items()}
 
-    def _run(self, run: do.Run) -> Sequence[Shards] | Failure:
-        program = self.programs[run.program]
-        if run.positions is None:
-            return program.run([self._whole(operand) for operand in run.inputs])
-        if run.together:
-            return program.run([{i: self._shard(x, i) for i in run.positions} for x in run.inputs])
-        # Replicas usually share one object, and then they share one run and its results too.
-        results: dict[tuple[int, ...], Sequence[Shards]] = {}
-        outputs: list[dict[int, NDArray[Any]]] = [{} for _ in run.outputs]
-        for position in run.positions:
-            inputs = [self._shard(operand, position) for operand in run.inputs]
-            key = tuple(map(id, inputs))
-            if key not in results:
-                result = program.run([{0: shard} for shard in inputs])
-                if isinstance(result, Failure):
-                    return result
-                results[key] = result
-            for output, shards in zip(outputs, results[key], strict=True):
-                output[position] = shards[0]
-        return outputs
+    def operands(self, *operands: OperandId) -> Operands:
+        values = []
+        for operand in operands:
+            values += [operand] if isinstance(operand, int) else [value for value, _ in operand]
+        return Operands({value: self._parts.get(value, ()) for value in values})
 
-    def _build(self, build: do.Build) -> Shards:
-        built: dict[tuple[int, ...], NDArray[Any]] = {}
-        shards = {}
-        for target, sources in build.parts.items():
-            parts = {source: self._shard(build.source, source) for source in sources}
-            key = (build.tiling.tiles[target], *map(id, parts.values()))
-            if key not in built:
-                built[key] = cut_box(build.tiling.box(target), build.source_tiling, parts)
-            shards[target] = built[key]
-        return shards
-
-    def _failure(self, values: Iterable[int]) -> Failure | None:
+    def drop(self, values: Iterable[int]) -> None:
         for value in values:
-            if isinstance(
-                held := self._values.get(value, HOST_LOST if self.forgetful else None), Failure
-            ):
-                return held
-        return None
+            self._parts.pop(value, None)
 
-    def _shards(self, value: int) -> Shards:
-        held = self._values[value]
-        assert not isinstance(held, Failure)
-        return held
 
-    def _whole(self, operand: Operand) -> Shards:
-        if isinstance(operand, int):
-            return self._shards(operand)
-        return {i: self._shards(value)[shard] for i, (value, shard) in enumerate(operand)}
-
-    def _shard(self, operand: Operand, position: int) -> NDArray[Any]:
-        value, shard = (operand, position) if isinstance(operand, int) else operand[position]
-        return self._shards(value)[shard]
-
-    def _pack(self, refs: Iterable[ShardRef]) -> Parcel:
-        return Parcel.pack(
-            {
-                (v, shard): self._failure([v]) or self._shards(v).get(shard, HOST_LOST)
-                for v, shard in refs
-            }
-        )
-
-    def _store(self, parcel: Parcel) -> None:
-        for (value, position), shard in parcel.unpack().items():
-            held = self._values.setdefault(value, {})
+def fill_from_parcel(parts: Mapping[int, Part], parcel: Parcel | Failure) -> None:
+    """`parts` are those that `ShardStore.expect_parcel` gave for it."""
+    if isinstance(parcel, Failure):
+        for part in parts.values():
+            part.shards = parcel
+        return
+    arrived = parcel.unpack()
+    for value, part in parts.items():
+        shards = {}
+        for position in part.positions:
+            shard = arrived[value, position]
             if isinstance(shard, Failure):
-                self._values[value] = shard
-            elif isinstance(held, dict):
-                held[position] = shard
+                part.shards = shard
+                break
+            shards[position] = shard
+        else:
+            part.shards = shards

@@ -3,15 +3,15 @@
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import simpy
 
 from byways.cluster.config.schema import Config
 from byways.cluster.topology import Devices
-from byways.programs.graph import Failure
-from byways.programs.timeline.events import nanoseconds
+from byways.programs.graph import Failure, Job
+from byways.programs.timeline.modes import SingleController
 
 LEFT = Failure("CANCELLED", "the client has left")
 
@@ -20,14 +20,30 @@ LEFT = Failure("CANCELLED", "the client has left")
 class Claim:
     """A gang that is ready to run. `settled` fires once it may, or with a `Failure` if never."""
 
-    name: str
-    tenant: int
-    devices: Devices
+    job: Job
     communicates: bool
     settled: simpy.Event
 
+    @property
+    def tenant(self) -> int:
+        return self.job.tenant
+
+    @property
+    def devices(self) -> Devices:
+        return self.job.place.devices
+
+
+class _Blocked(NamedTuple):
+    """One step of a deadlock: `claim` waits on `device`, behind `ahead`."""
+
+    claim: Claim
+    device: int
+    ahead: Claim
+
 
 class Arbiter(Protocol):
+    """Decides when gangs that are ready may have their devices."""
+
     def request(self, claim: Claim) -> None: ...
 
     def release(self, claim: Claim) -> None:
@@ -46,7 +62,8 @@ class FairShare:
         self._started_ns: dict[Claim, float] = {}
 
     def join(self, tenant: int, weight: float) -> None:
-        self._weights[tenant], self._served[tenant] = weight, 0
+        self._weights[tenant] = weight
+        self._served[tenant] = 0
 
     def leave(self, tenant: int) -> None:
         del self._weights[tenant], self._served[tenant]
@@ -94,7 +111,9 @@ class HostQueues:
     """
 
     def __init__(self, env: simpy.Environment, config: Config) -> None:
-        self._env, self._fleet, self._controller = env, config.hardware, config.controller
+        self._env = env
+        self._fleet = config.hardware
+        self._mode = SingleController(config)
         self._random = np.random.default_rng([config.seed, 2**31])
         self._queues: dict[int, list[Claim]] = defaultdict(list)  # by device
         self._numbers: dict[Claim, int] = {}  # of the claims not yet released, to tell them apart
@@ -108,10 +127,7 @@ class HostQueues:
         by_host = defaultdict(list)
         for device in claim.devices:
             by_host[self._fleet.host_of(device)].append(device)
-        costs = self._controller
-        spread_ns = nanoseconds(
-            1e-6 * (costs.schedule_us + costs.schedule_us_per_host * len(by_host))
-        )
+        spread_ns = self._mode.schedule_ns(len(by_host))
         for devices in by_host.values():
             heard = self._env.timeout(int(self._random.integers(spread_ns + 1)), (claim, devices))
             heard.callbacks.append(self._hear)
@@ -142,27 +158,28 @@ class HostQueues:
                 claim.settled.succeed()
             elif cycle := self._cycle(claim, claim, set()):
                 failure = self._deadlock(cycle)
-                for member, _, _ in cycle:
-                    member.settled.succeed(failure)
+                for blocked in cycle:
+                    blocked.claim.settled.succeed(failure)
 
-    def _cycle(self, claim: Claim, goal: Claim, seen: set[Claim]) -> list[tuple[Claim, int, Claim]]:
-        """A chain from `claim` to `goal` of: who waits, on which device, behind whom."""
+    def _cycle(self, claim: Claim, goal: Claim, seen: set[Claim]) -> list[_Blocked]:
+        """A chain of waits from `claim` to `goal`, or none."""
         for device in claim.devices:
             queue = self._queues[device]
             for ahead in queue[: queue.index(claim)] if claim in queue else ():
                 if ahead is goal:
-                    return [(claim, device, ahead)]
+                    return [_Blocked(claim, device, ahead)]
                 if ahead not in seen and not ahead.settled.triggered:
                     seen.add(ahead)
                     if rest := self._cycle(ahead, goal, seen):
-                        return [(claim, device, ahead), *rest]
+                        return [_Blocked(claim, device, ahead), *rest]
         return []
 
-    def _deadlock(self, cycle: list[tuple[Claim, int, Claim]]) -> Failure:
-        fleet, numbers = self._fleet, self._numbers
+    def _deadlock(self, cycle: list[_Blocked]) -> Failure:
+        fleet = self._fleet
+        numbers = self._numbers
         waits = (
-            f"{claim.name} (#{numbers[claim]}) waits for {ahead.name} (#{numbers[ahead]}) on host "
-            f"{fleet.host_of(device) % fleet.shape.hosts} of slice {fleet.slice_of(device)}"
+            f"{claim.job.name} (#{numbers[claim]}) waits for {ahead.job.name} (#{numbers[ahead]}) "
+            f"on host {fleet.host_of(device) % fleet.shape.hosts} of slice {fleet.slice_of(device)}"
             for claim, device, ahead in cycle
         )
         return Failure(

@@ -1,7 +1,8 @@
 """What the timeline reports. One event is one row of `events.parquet`."""
 
+import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 EventKind = Literal[
     "compute",
@@ -21,7 +22,7 @@ EventKind = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """Times are simulated. `devices[i]` counts the devices involved on `slices[i]`."""
+    """A stretch of simulated time. `devices[i]` counts the devices involved on `slices[i]`."""
 
     kind: EventKind
     name: str
@@ -42,3 +43,14 @@ class Event:
 
 def nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
+
+
+def fault_row(event: Event) -> dict[str, Any]:
+    """A fault's event, as the summary and the status list it."""
+    return {
+        "effect": event.name,
+        "slices": event.slices,
+        "start_seconds": event.start_ns / 1e9,
+        "end_seconds": event.end_ns / 1e9,
+        **json.loads(event.labels or "{}"),
+    }

@@ -19,7 +19,10 @@ _NO_PATH = Failure(
 
 
 class Flows:
-    """Asks the network only when a flow starts or ends, so simulated events alone drive it."""
+    """Turns the network's forecasts into events of the simulation.
+
+    It asks the network only when a flow starts or ends, so simulated events alone drive it.
+    """
 
     def __init__(self, env: simpy.Environment, advance: Advance) -> None:
         self._env = env

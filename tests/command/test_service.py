@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 from byways import BywaysError
 from byways._cli import app
 from byways._launcher.serve import exposure_warning
-from byways.proxy.protocol import SERVICE, message_type
-from byways.proxy.side_channel import encode_call
+from byways.programs.protocol.messages import SERVICE, message_type
+from byways.programs.protocol.side_channel import encode_call
 
 BYWAYS = [sys.executable, "-m", "byways"]
 

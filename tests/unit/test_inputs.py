@@ -21,7 +21,7 @@ from byways.cluster.config.tables import read_records, read_text
 from byways.cluster.errors import ConfigError
 from byways.cluster.faults import parse_fault
 from byways.cluster.slice_names import parse_slice
-from byways.proxy import side_channel
+from byways.programs.protocol import side_channel
 
 CELL = st.text("abc 1.,;\"'é", min_size=1).map(str.strip).filter(bool)
 

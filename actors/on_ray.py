@@ -1,0 +1,132 @@
+"""Runs the actors on Ray. No other module of the fleet imports it."""
+
+import gc
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from byways.actors.substrate import Pulse, Spot
+from byways.cluster.errors import BywaysError, FleetError, ProcessLostError
+from byways.programs.runtime import ram
+
+# Hosts mostly wait, so they reserve no CPU, which stays free for the cluster's own tasks. The
+# bundle names no TPU: a Ray resource of that name makes Ray contact cloud metadata servers.
+_HOST_BUNDLE = {"memory": 64 * 2**20}
+_QUESTION_THREADS = 6
+
+
+class RayHandle:
+    """A Ray actor's handle, whose errors name the actor."""
+
+    def __init__(self, name: str, actor: Any) -> None:
+        self.name = name
+        self._actor = actor
+        self._lock = threading.Lock()
+        self._told: list[Any] = []  # calls that are not yet known to have arrived
+
+    def __reduce__(self) -> tuple[type, tuple[str, Any]]:
+        return RayHandle, (self.name, self._actor)
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        call = getattr(self._actor, method).remote(*arguments)
+        with self._lock:
+            self._told.append(call)
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        answer: Future[Any] = Future()
+
+        def translate(call: Future[Any]) -> None:
+            if error := call.exception():
+                answer.set_exception(self._own_error(error))
+            else:
+                answer.set_result(call.result())
+
+        question = getattr(self._actor, method).options(concurrency_group="questions")
+        question.remote(*arguments).future().add_done_callback(translate)
+        return answer
+
+    def has_missed_calls(self) -> bool:
+        with self._lock:
+            told, self._told = self._told, []
+        if not told:
+            return False
+        ended, unended = ray.wait(told, num_returns=len(told), timeout=0)
+        with self._lock:
+            self._told += unended
+        try:
+            ray.get(ended)
+        except RayTaskError as error:
+            raise self._own_error(error) from None
+        except RayError:
+            return True
+        return False
+
+    def kill(self) -> None:
+        """The actors that it has started end with it."""
+        ray.kill(self._actor)
+
+    def _own_error(self, error: BaseException) -> BywaysError:
+        if not isinstance(error, RayTaskError):
+            return ProcessLostError(f"the process of {self.name} was lost ({type(error).__name__})")
+        if isinstance(error.cause, BywaysError):
+            return error.cause
+        return FleetError(f"{self.name} hit a bug in Byways; please report it:\n{error}")
+
+
+class OnRay:
+    """The default substrate. Ray must be connected, and ends the actors when the driver does."""
+
+    def start(self, actor: type, name: str, *arguments: Any, spot: Spot = None) -> RayHandle:
+        options = {"scheduling_strategy": spot} if spot else {"label_selector": on_node()}
+        return RayHandle(name, _ray_class(actor).options(**options).remote(self, *arguments))
+
+    def reserve(self, nodes: Sequence[str], name: str, timeout_wall_seconds: float) -> list[Spot]:
+        group = ray.util.placement_group(
+            [_HOST_BUNDLE] * len(nodes), bundle_label_selector=list(map(on_node, nodes))
+        )
+        if not group.wait(timeout_wall_seconds):
+            raise FleetError(
+                f"Ray found no room for {name}, which needs 64 MiB of memory for each of "
+                f"{len(nodes)} hosts; free some in the cluster, or add a node"
+            )
+        return [PlacementGroupSchedulingStrategy(group, index) for index in range(len(nodes))]
+
+    def nodes(self) -> list[str]:
+        """A node with no CPUs, as a head often is, gets no hosts."""
+        here = _this_node()
+        nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+        return sorted(nodes, key=lambda node: (node != here, node)) or [here]
+
+    def pulse(self) -> Pulse:
+        return Pulse(node=_this_node(), node_ram_bytes=ram.total_bytes(), pid=os.getpid())
+
+
+@cache
+def _ray_class(actor: type) -> Any:
+    def initialize(self: Any, *arguments: Any) -> None:
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
+        actor.__init__(self, *arguments)  # type: ignore[misc]
+        # Thousands of queued tasks would otherwise make Python scan every module again and again.
+        gc.freeze()
+        gc.set_threshold(20_000)
+
+    in_own_process = type(actor.__name__, (actor,), {"__init__": initialize})
+    options: Any = {"num_cpus": 0, "concurrency_groups": {"questions": _QUESTION_THREADS}}
+    return ray.remote(**options)(in_own_process)
+
+
+def on_node(node: str | None = None) -> dict[str, str]:
+    """A label selector for a node, by default this process's own."""
+    return {"ray.io/node-id": node or _this_node()}
+
+
+def _this_node() -> str:
+    node: str = ray.get_runtime_context().get_node_id()
+    return node

@@ -1,0 +1,121 @@
+"""Gives the script simulated clocks, so that its own logs show the TPUs' times."""
+
+import ctypes
+import datetime
+import gc
+import os
+import site
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from types import FrameType
+from typing import Any
+
+from byways._client import connection
+
+# Reading a clock takes simulated time, so that no interval is zero and a loop that polls it ends.
+_TICK_NS = 1000
+_POLLING_TICK_NS = 1_000_000
+_READS_BEFORE_POLLING = 1000
+
+
+def simulate_clocks(main_package: str | None) -> None:
+    """Gives the user's code, on the main thread, simulated clocks and a simulated `sleep`.
+
+    With no `main_package`, as under `byways.start`, only pathwaysutils gets them.
+    """
+    own = ("__main__", main_package, "byways.examples", "timeit") if main_package else ()
+    clock = _Clock(("pathwaysutils", *own), serves_user=bool(own))
+    epoch_ns = int(time.time()) * 10**9  # whole seconds, so that intervals round alike on every run
+    replacements: dict[str, Callable[..., Any]] = {
+        "time": lambda: (epoch_ns + clock.read_ns()) / 10**9,
+        "time_ns": lambda: epoch_ns + clock.read_ns(),
+        "perf_counter": lambda: clock.read_ns() / 10**9,
+        "perf_counter_ns": clock.read_ns,
+        "sleep": clock.sleep,
+    }
+    for name, simulated in replacements.items():
+        setattr(time, name, _TimeFunction(getattr(time, name), simulated, clock.serves))
+    if own:
+        _patch_datetime(clock, replacements["time"])
+    if own and "timeit" in sys.modules:
+        del sys.modules["timeit"]  # it binds its clock on import
+
+
+def _patch_datetime(clock: "_Clock", simulated_time: Callable[[], float]) -> None:
+    """MaxText times its steps with `datetime.now`. A subclass would upset pickle and pydantic."""
+    members = gc.get_referents(datetime.datetime.__dict__)[0]  # the class itself is read-only
+    real_now = members["now"]
+
+    def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
+        caller = sys._getframe().f_back
+        simulated = caller and clock.serves(caller)
+        return cls.fromtimestamp(simulated_time(), tz) if simulated else real_now(cls, tz)
+
+    members["now"] = classmethod(now)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
+
+
+class _Clock:
+    """Reads the fleet's clock, and decides which callers get it."""
+
+    def __init__(self, packages: tuple[str, ...], serves_user: bool) -> None:
+        self._serves_user = serves_user
+        self._prefixes = tuple(f"{package}." for package in packages)
+        self._last_ns = 0
+        self._idle_reads = 0
+
+    def serves(self, caller: FrameType) -> bool:
+        """Libraries keep the real clock: their threads and timeouts run in wall time."""
+        if threading.current_thread() is not threading.main_thread() or not connection.current():
+            return False
+        named = f"{caller.f_globals.get('__name__')}.".startswith(self._prefixes)
+        return named or (
+            self._serves_user and not caller.f_code.co_filename.startswith(_library_folders())
+        )
+
+    def read_ns(self) -> int:
+        tick_ns = _POLLING_TICK_NS if self._idle_reads > _READS_BEFORE_POLLING else _TICK_NS
+        now_ns = self._pass(tick_ns)
+        self._idle_reads = self._idle_reads + 1 if now_ns == self._last_ns + tick_ns else 0
+        self._last_ns = now_ns
+        return now_ns
+
+    def sleep(self, seconds: float) -> None:
+        if not seconds >= 0:
+            raise ValueError("sleep length must be non-negative")
+        self._pass(round(float(seconds) * 1e9))
+
+    def _pass(self, duration_ns: int) -> int:
+        link = connection.current()
+        assert link is not None
+        return link.sleep(duration_ns)
+
+
+class _TimeFunction:
+    """Replaces a function of `time`. Like a built-in, it pickles by name and binds to nothing."""
+
+    def __init__(
+        self, real: Callable[..., Any], simulated: Callable[..., Any], serves: Callable[..., bool]
+    ) -> None:
+        self._real = real
+        self._simulated = simulated
+        self._serves = serves
+        self.__name__ = real.__name__
+        self.__module__ = "time"
+
+    def __call__(self, *args: Any) -> Any:
+        caller = sys._getframe().f_back
+        return (self._simulated if caller and self._serves(caller) else self._real)(*args)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return ("<", *(os.path.join(folder, "") for folder in folders))

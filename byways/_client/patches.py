@@ -1,0 +1,97 @@
+"""How Byways adapts JAX, pathwaysutils and Orbax. `docs/architecture.md` lists every change."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from byways._client import children, connection
+from byways.programs.compiler import client as xla
+
+_PLATFORMS = "proxy,tpu,cpu"  # the first two are the same client, so jax.devices("tpu") works
+
+
+def use_fleet(link: connection.Connection) -> None:
+    """Makes the fleet JAX's default backend, now or when the script imports JAX."""
+    is_first = connection.current() is None
+    connection.set_current(link)
+    os.environ.update(
+        JAX_PLATFORMS=_PLATFORMS,
+        JAX_BACKEND_TARGET=link.endpoint.target,
+        IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS="true",  # the controller is on loopback
+        TPU_SKIP_MDS_QUERY="true",  # or an installed libtpu would ask a cloud metadata server
+    )
+    children.keep_off_the_fleet(_PLATFORMS)
+    xla.hide_warnings()
+    if "jax" in sys.modules:
+        import jax.extend.backend
+
+        jax.config.update("jax_platforms", _PLATFORMS)
+        jax.extend.backend.clear_backends()
+    wrapt.register_post_import_hook(_patch_jax, "jax")
+    if is_first:
+        wrapt.register_post_import_hook(_patch_manager, "pathwaysutils.elastic.manager")
+        wrapt.register_post_import_hook(_patch_orbax, "orbax.checkpoint")
+
+
+def _patch_jax(jax: Any) -> None:
+    if (link := connection.current()) is None:  # a child that was forked before the import
+        return
+    xla.register_backend("proxy", link.client)  # and pathwaysutils.initialize() leaves it so
+    xla.register_backend("tpu", link.client)
+    jax.config.update("jax_enable_compilation_cache", val=False)  # the client cannot serialize
+    jax.distributed.initialize = lambda *args, **kwargs: None  # one client drives every host
+    xla.array_class().is_ready = _wait_until_ready
+
+
+def _wait_until_ready(array: Any) -> bool:
+    """On the wire a poll is a wait, and its answer would depend on wall time."""
+    array.block_until_ready()
+    return True
+
+
+def _patch_manager(module: ModuleType) -> None:
+    """Its monitor thread waits in wall time. Poll when the script looks, if a poll is due."""
+
+    def start_monitoring(self: Any, poll_interval: float = 10) -> None:
+        self._poll_ns = round(poll_interval * 1e9)
+        self._next_poll_ns = 0
+
+    def get_available(self: Any) -> Any:
+        link = connection.current()
+        is_polling = hasattr(self, "_poll_ns") and self.inactive_slice_indices
+        is_script_looking = sys._getframe(1).f_globals is not vars(module)
+        if link and is_polling and is_script_looking:
+            now_ns = link.sleep(0)
+            if now_ns >= self._next_poll_ns:
+                self._next_poll_ns = now_ns + self._poll_ns
+                self._check_inactive_slices()
+        return self._available
+
+    def set_available(self: Any, slices: Any) -> None:
+        self._available = slices
+
+    module.Manager.start_monitoring = start_monitoring
+    module.Manager.available_inactive_slices = property(get_available, set_available)
+
+
+def _patch_orbax(orbax: ModuleType) -> None:
+    """Marks saves and restores, so that they go at the storage's rate and faults find them."""
+    orbax.Checkpointer.restore = _in_storage_span(orbax.Checkpointer.restore, "restore")
+    for checkpointer in (orbax.Checkpointer, orbax.AsyncCheckpointer):
+        checkpointer.save = _in_storage_span(checkpointer.save, "checkpoint")
+
+
+def _in_storage_span(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        link = connection.current()
+        with link.span(name, None, "begin storage") if link else contextlib.nullcontext():
+            return method(*args, **kwargs)
+
+    return call

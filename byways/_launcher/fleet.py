@@ -1,0 +1,158 @@
+"""A running fleet, as the launcher sees it: its actors, and the results that build up."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import structlog
+
+from byways._launcher.ray_runtime import cluster_address, connected_ray
+from byways._launcher.registry import registered
+from byways._launcher.working_folder import await_neighbours, is_ray_job
+from byways.cluster.config.schema import Config
+from byways.cluster.errors import FleetError
+from byways.programs.compiler.client import hide_warnings
+
+if TYPE_CHECKING:
+    from byways._report.recorder import Recorder
+    from byways.actors.fleet import Actors
+    from byways.actors.substrate import Substrate
+    from byways.programs.journal import JournalPage
+
+_PAGE_EVERY_WALL_SECONDS = 0.02  # at the most often, so that reports never slow requests
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class FleetOptions:
+    """What the user asked for."""
+
+    config: Config
+    shapes_only: bool = False
+    embedded: bool = False
+    out: Path | None = None
+
+
+class RunningFleet:
+    """Copies the controller's journal into the recorder, so results outlive the controller."""
+
+    def __init__(self, options: FleetOptions, actors: "Actors", recorder: "Recorder", address: str):
+        self.options = options
+        self.actors = actors
+        self.recorder = recorder
+        self.address = address
+        self.restart_cause: str | None = None  # set while the script must be started again
+        self.error: str | None = None  # set once the real fleet has broken
+        self._finishing = threading.Event()
+        self._taking_page = threading.Lock()
+        self._copier = threading.Thread(target=self._copy_journal, daemon=True)
+        self._copier.start()
+        actors.supervise(self._note_error)
+
+    @property
+    def target(self) -> str:
+        return f"grpc://{self.address}"
+
+    def call(self, method: str, *arguments: Any) -> None:
+        """Calls the controller. If that fails, `error` says why."""
+        try:
+            self.actors.controller.ask(method, *arguments).result()
+        except FleetError as error:
+            self._note_error(str(error))
+
+    def await_restart(self, timeout_wall_seconds: float) -> None:
+        """Returns when the script may start again. Raises `FleetError` if it never may."""
+        with self._taking_page:  # or a page from before could order the same restart again
+            self.actors.controller.ask("restart", timeout_wall_seconds).result()
+            self.restart_cause = None
+
+    def finish(self, exit_status: int | None, timeout_wall_seconds: float) -> dict[str, Any]:
+        """Plays out what was dispatched, writes the results and returns their summary."""
+        self._finishing.set()
+        self._copier.join(timeout_wall_seconds)
+        if self._copier.is_alive():
+            self._note_error("the timeline was cut off before its last work finished")
+        summary = self.recorder.finish(exit_status, self.error)
+        if self.recorder.write_error:
+            _log.error(self.recorder.write_error)
+        return summary
+
+    def _copy_journal(self) -> None:
+        controller = self.actors.controller
+        try:
+            while not self._finishing.wait(_PAGE_EVERY_WALL_SECONDS):
+                with self._taking_page:
+                    self._add(controller.ask("next_page").result())
+            self._add(controller.ask("finish").result())
+        except FleetError as error:
+            self._note_error(str(error))
+
+    def _add(self, page: "JournalPage") -> None:
+        self.recorder.add(page)
+        self.restart_cause = page.restart_cause
+        if page.fleet_error:
+            self._note_error(page.fleet_error)
+
+    def _note_error(self, reason: str) -> None:
+        self.error = self.error or reason
+
+
+@contextlib.contextmanager
+def running_fleet(
+    options: FleetOptions, serve_at: tuple[str, int] | None = None
+) -> Iterator[RunningFleet]:
+    """With a host and port to serve at, the fleet is shared among tenants."""
+    config = options.config
+    _log.info(
+        f"Starting {config.hardware.describe()}",
+        host_processes=0 if options.embedded else config.host_map.processes,
+        ray="none" if options.embedded else cluster_address(config) or "private",
+    )
+    # Only now, so that a mistake in the options is refused at once. And before Ray connects,
+    # since Byways may be in a Ray job's folder, which connecting can replace.
+    from byways._report.recorder import Recorder
+    from byways.actors.fleet import Actors
+    from byways.programs.compiler.cache import open_cache
+    from byways.programs.controller.state import FleetSettings
+
+    settings = FleetSettings(
+        config=config,
+        cache=open_cache(config.cache),
+        shapes_only=options.shapes_only,
+        is_shared=serve_at is not None,
+    )
+    recorder = Recorder(config, shapes_only=options.shapes_only, out=options.out)
+    with contextlib.ExitStack() as stack:
+        try:
+            actors = Actors(stack.enter_context(_substrate(options)), settings)
+            stack.callback(actors.stop)
+            address = actors.start(*(serve_at or ("127.0.0.1", 0)))
+        except BaseException as error:
+            recorder.finish(None, str(error) or "interrupted while starting")
+            raise
+        recorder.nodes = actors.nodes
+        stack.enter_context(registered(address))
+        _log.info("Fleet ready", wall_seconds=round(recorder.wall_seconds, 1))
+        yield RunningFleet(options, actors, recorder, address)
+
+
+@contextlib.contextmanager
+def _substrate(options: FleetOptions) -> Iterator["Substrate"]:
+    if options.embedded:
+        from byways.actors.embedded import Embedded
+
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
+        hide_warnings()
+        yield Embedded()
+        return
+    with connected_ray(options.config, options.out):
+        from byways.actors.on_ray import OnRay  # Ray reads its environment on import
+
+        if is_ray_job():
+            await_neighbours(options.config.ray.start_timeout_wall_seconds)
+        yield OnRay()

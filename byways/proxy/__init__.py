@@ -1,1 +1,0 @@
-"""A server for JAX's IFRT proxy protocol, which turns requests into program graphs."""

@@ -1,0 +1,62 @@
+"""What the controller learns from a program's code, once, when it is compiled."""
+
+from dataclasses import dataclass
+
+from byways.cluster.network.links import Links
+from byways.cluster.topology import Devices
+from byways.programs.compiler import modules
+from byways.programs.compiler.cache import Lookup
+from byways.programs.compiler.per_shard import single_shard_code
+from byways.programs.compiler.reader import read_program
+from byways.programs.controller import shapes_only
+from byways.programs.controller.placement import owned_positions
+from byways.programs.controller.state import FleetSettings
+from byways.programs.cost.ir import Port
+from byways.programs.cost.price import Price, price_program
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A program's signature and price, and how hosts can run it. The cache keeps it."""
+
+    name: str
+    arguments: tuple[Port, ...]
+    results: tuple[Port, ...]
+    result_sources: tuple[str, ...]  # the user's lines
+    price: Price
+    is_skipped: bool  # by `--shapes-only`
+    shard_code: bytes | None  # for one device, if it spans processes and needs no communication
+
+
+def analyse(settings: FleetSettings, code: bytes, devices: Devices) -> tuple[Lookup, Analysis]:
+    config = settings.config
+    spans_hosts = len(owned_positions(config.host_map, devices)) > 1
+    key = (
+        "price",
+        code,
+        devices,
+        config.hardware,
+        config.network,
+        spans_hosts,
+        settings.shapes_only,
+    )
+    lookup, cached = settings.cache.get(*key)
+    if cached is not None:
+        return lookup, cached
+    with modules.open_module(code) as module:
+        program = read_program(module)
+        price = price_program(program, devices, Links(config.hardware, config.network))
+        is_skipped = settings.shapes_only and shapes_only.is_large_program(program, price)
+        shard_code = single_shard_code(module, program) if spans_hosts and not is_skipped else None
+    lines = {tensor: op.source for op in program.body.ops for tensor in op.outputs}
+    analysis = Analysis(
+        name=program.name,
+        arguments=program.arguments,
+        results=program.results,
+        result_sources=tuple(lines.get(tensor, "") for tensor in program.body.results),
+        price=price,
+        is_skipped=is_skipped,
+        shard_code=shard_code,
+    )
+    settings.cache.put(analysis, *key)
+    return lookup, analysis

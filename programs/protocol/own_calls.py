@@ -1,0 +1,66 @@
+"""Answers Byways' own calls, which `side_channel` carries."""
+
+import json
+from collections.abc import Awaitable
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from byways.cluster.config.fault_checks import checked_fault
+from byways.cluster.errors import ConfigError
+from byways.programs import graph, journal
+from byways.programs.controller.client import Client
+from byways.programs.controller.errors import RequestError
+from byways.programs.protocol import side_channel
+from byways.programs.protocol.handles import Handles, Pending
+
+_MARK = TypeAdapter(graph.Mark)
+_DURATION: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, le=10**18)])
+
+
+def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
+    """Always ends by raising, since a reply travels as an error."""
+    client = handles.client
+    match call["kind"]:
+        case "sleep":
+            sleep = graph.Sleep(_DURATION.validate_python(call["duration_ns"]))
+            return _reply_with(client.ask(sleep), "clock_ns")
+        case "group":  # the client goes on to name its arrays
+            earlier = handles.named_groups if call["index"] else []
+            handles.named_groups = [*earlier, []]
+        case "wait_any":
+            groups = handles.named_groups or [[]]
+            handles.named_groups = []
+            return _reply_with(client.wait_any(groups), "choice")
+        case "inject":
+            _inject(client, call["text"])
+        case "sync":  # its reply shows that all earlier requests have been applied
+            pass
+        case _:
+            client.simulate(_checked_mark(call))
+    raise _reply(None)
+
+
+def _reply(value: object) -> RequestError:
+    return RequestError(side_channel.REPLY_STATUS, json.dumps(value))
+
+
+async def _reply_with(answer: Awaitable[graph.Answer], field: str) -> None:
+    raise _reply(getattr(await answer, field))
+
+
+def _checked_mark(call: dict[str, Any]) -> graph.Mark:
+    mark = _MARK.validate_python(call)
+    if not isinstance(json.loads(mark.labels or "{}"), dict):
+        raise ValueError("a span's labels must be a JSON object")
+    return mark
+
+
+def _inject(client: Client, text: str) -> None:
+    client.fleet.tenancy.check_may_inject()
+    try:
+        fault = checked_fault(text, client.fleet.config)
+    except ConfigError as error:
+        raise RequestError("INVALID_ARGUMENT", str(error)) from None
+    client.fleet.record(journal.InjectedFault(text))
+    client.simulate(graph.Inject(fault))

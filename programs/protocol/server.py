@@ -1,0 +1,174 @@
+"""The gRPC service. It has no authentication, so it listens on loopback unless told not to."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import Any
+
+import grpc
+
+from byways.cluster.errors import ConfigError
+from byways.programs.controller.client import Client
+from byways.programs.controller.errors import RequestError
+from byways.programs.controller.state import FleetState
+from byways.programs.protocol import side_channel
+from byways.programs.protocol.messages import SERVICE, Message, message_type
+from byways.programs.protocol.session import Session
+from byways.programs.runtime import ram
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+_STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
+_SESSION_HEADER = "ifrt-proxy-grpc-ifrt-session-metadata-bin"
+_CHUNK_BYTES = 2**20
+_STOP_WALL_SECONDS = 5
+_MAX_SESSIONS = 128
+_MAX_TENANT_MESSAGE_BYTES = 256 * 2**20  # a program travels as one message
+_NO_LIMIT = 2**31 - 1
+
+# Each shard is a call of its own, and a client starts as many at once as it has shards. By
+# default gRPC cancels calls once about a thousand wait, and JAX then disconnects.
+_OPTIONS = {
+    "grpc.server.max_pending_requests": _NO_LIMIT,
+    "grpc.server.max_pending_requests_hard_limit": _NO_LIMIT,
+    "grpc.server_max_unrequested_time_in_server": 86_400,
+    "grpc.max_send_message_length": -1,
+    "grpc.so_reuseport": 0,
+}
+
+
+class ProtocolServer:
+    """Accepts JAX's proxy clients, and gives each a session with the fleet."""
+
+    def __init__(self, fleet: FleetState) -> None:
+        self._fleet = fleet
+        self._client_numbers = itertools.count(1)
+        self._sessions: dict[int, Session] = {}  # by secret
+        self._is_empty = asyncio.Event()
+        self._is_empty.set()
+        most_bytes = _MAX_TENANT_MESSAGE_BYTES if fleet.settings.is_shared else -1
+        options = _OPTIONS | {"grpc.max_receive_message_length": most_bytes}
+        self._server = grpc.aio.server(handlers=self._handlers(), options=list(options.items()))
+
+    async def start(self, host: str, port: int) -> str:
+        """Returns HOST:PORT. Port 0 is any that is free."""
+        try:
+            port = self._server.add_insecure_port(f"{host}:{port}")
+        except RuntimeError:
+            raise ConfigError(f"cannot listen on {host}:{port}; pass another --port") from None
+        await self._server.start()
+        return f"{host}:{port}"
+
+    async def wait_for_clients(self, timeout_wall_seconds: float | None) -> None:
+        """Waits until every client has left, and what it held is released."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_empty.wait(), timeout_wall_seconds)
+
+    async def stop(self) -> None:
+        """After it has refused an oversized message, gRPC may never finish stopping."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._server.stop(grace=None), _STOP_WALL_SECONDS)
+        await self.wait_for_clients(_STOP_WALL_SECONDS)
+
+    def _handlers(self) -> list[grpc.GenericRpcHandler]:
+        unary: Any = grpc.unary_unary_rpc_method_handler
+        methods = {
+            "GetVersion": (unary, self._version),
+            "IfrtSession": (grpc.stream_stream_rpc_method_handler, self._session),
+            "HostBufferStore": (grpc.stream_unary_rpc_method_handler, self._store),
+            "HostBufferLookup": (grpc.unary_stream_rpc_method_handler, self._lookup),
+            "HostBufferDelete": (unary, self._delete),
+        }
+        handlers = {}
+        for name, (make_handler, method) in methods.items():
+            stem = "Ifrt" if name == "IfrtSession" else f"Grpc{name}"
+            handlers[name] = make_handler(
+                method,
+                request_deserializer=_type(f"{stem}Request").FromString,
+                response_serializer=_type(f"{stem}Response").SerializeToString,
+            )
+        _, own_service, status = side_channel.STATUS_METHOD.split("/")
+        return [
+            grpc.method_handlers_generic_handler(SERVICE, handlers),
+            grpc.method_handlers_generic_handler(own_service, {status: unary(self._status)}),
+        ]
+
+    async def _status(self, request: bytes, context: _Context) -> bytes:
+        return json.dumps(self._fleet.describe()).encode()
+
+    async def _version(self, request: Message, context: _Context) -> Message:
+        """The client's newest, since it cannot serialize programs at its oldest."""
+        return _type("GrpcGetVersionResponse")(version=request.max_version)
+
+    async def _session(self, requests: AsyncIterable[Message], context: _Context) -> None:
+        if len(self._sessions) >= _MAX_SESSIONS:
+            reason = f"Byways: {_MAX_SESSIONS} clients are connected, which is the most; try later"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        greeting = _header(context, _SESSION_HEADER, "GrpcIfrtSessionMetadata")
+        asked = greeting.initialization_data.attributes[side_channel.TENANT_KEY].string_value
+        secret = 1 + secrets.randbits(62)  # so that nobody guesses their way to its buffers
+        session = Session(Client(self._fleet, next(self._client_numbers)), secret, asked)
+        self._sessions[secret] = session
+        self._is_empty.clear()
+        try:
+            await session.serve(requests, context.write)
+        finally:
+            del self._sessions[secret]
+            if not self._sessions:
+                self._is_empty.set()
+
+    async def _store(self, chunks: AsyncIterable[Message], context: _Context) -> Message:
+        """It reads a refused upload to its end, since JAX disconnects if the call itself fails."""
+        metadata = _header(context, _STORE_HEADER, "GrpcHostBufferStoreMetadata")
+        buffers = (await self._session_of(metadata.session_id, context)).handles.buffers
+        refusal = self._refuse_upload(metadata.buffer_size)
+        data = bytearray()
+        try:
+            async for chunk in chunks:
+                if refusal is None and len(data) < metadata.buffer_size:
+                    data += chunk.data
+        finally:  # the request that uses it is waiting
+            if refusal is None and len(data) != metadata.buffer_size:
+                refusal = RequestError("CANCELLED", "Byways: the upload broke off.")
+            buffers.store_upload(metadata.handle, refusal or data)
+        return _type("GrpcHostBufferStoreResponse")()
+
+    def _refuse_upload(self, size_bytes: int) -> RequestError | None:
+        if size_bytes > (most_bytes := self._fleet.tenancy.max_upload_bytes):
+            return RequestError(
+                "RESOURCE_EXHAUSTED",
+                f"Byways: a shard of {size_bytes:,} bytes is over tenants.max_upload_bytes, which "
+                f"is {most_bytes:,}; shard it further, or raise that",
+            )
+        shortage = ram.check_room("an upload", 2 * size_bytes)  # here, and on its host
+        return RequestError.of(shortage) if shortage else None
+
+    async def _lookup(self, request: Message, context: _Context) -> AsyncIterator[Message]:
+        buffers = (await self._session_of(request.session_id, context)).handles.buffers
+        if (data := buffers.downloads.get(request.handle)) is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Byways: no such buffer")
+        for start in range(0, len(data), _CHUNK_BYTES):
+            chunk = bytes(data[start : start + _CHUNK_BYTES])
+            yield _type("GrpcHostBufferLookupResponse")(data=chunk)
+
+    async def _delete(self, request: Message, context: _Context) -> Message:
+        if session := self._sessions.get(request.session_id):
+            session.handles.buffers.downloads.pop(request.handle, None)
+        return _type("GrpcHostBufferDeleteResponse")()
+
+    async def _session_of(self, secret: int, context: _Context) -> Session:
+        if secret not in self._sessions:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Byways: no such session")
+        return self._sessions[secret]
+
+
+def _type(name: str) -> Any:
+    return message_type(f"ifrt.proxy.{name}")
+
+
+def _header(context: _Context, key: str, type_name: str) -> Message:
+    headers = dict(tuple(context.invocation_metadata() or ()))
+    return _type(type_name).FromString(headers.get(key, b""))
