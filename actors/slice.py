@@ -25,6 +25,7 @@ class Slice:
         self._index = index
         self._controller = controller
         self._stopped = threading.Event()
+        self._checking = threading.Lock()
         self._replacements: Counter[int] = Counter()
         self._failure: FleetError | None = None
         self.watches: dict[int, Watch] = {}  # by host process
@@ -39,13 +40,15 @@ class Slice:
         pings = {watch.actor.name: watch.ping() for watch in self.watches.values()}
         for process, pulse in zip(processes, await_start(pings, timeout_wall_seconds), strict=True):
             self._introduce(process, pulse, replaces_because=None)
+        self.check_hosts()
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
     def check_hosts(self) -> None:
-        lost = find_lost(list(self.watches.values()))
-        for process, watch in list(self.watches.items()):
-            if watch in lost and not self._stopped.is_set():
-                self._replace(process, lost[watch])
+        with self._checking:
+            lost = find_lost(list(self.watches.values()))
+            for process, watch in list(self.watches.items()):
+                if watch in lost and not self._stopped.is_set():
+                    self._replace(process, lost[watch])
 
     def heartbeat(self) -> Pulse:
         if self._failure:

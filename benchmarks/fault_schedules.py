@@ -51,7 +51,7 @@ def final_weights(faults):
 
 
 def main(schedules):
-    byways.start(tpu="v5e-1", slices=3)
+    byways.start(tpu="v5e-1", slices=3, embedded=True)
     pathwaysutils.initialize()
     logging.disable(logging.ERROR)
     expected, errors, recoveries = final_weights([])[0], [], 0

@@ -1,6 +1,6 @@
 """Wall-clock speed, each figure beside its baseline. Run it on an idle machine.
 
-python benchmarks/speed.py [work] [start] [scaling]
+python benchmarks/speed.py [waits] [work] [start] [scaling]
 """
 
 import contextlib
@@ -29,6 +29,20 @@ def byways(fleet, *names):
 
 def show(name, ours, baseline):
     print(f"| {name} | {ours:,.1f} | {baseline:,.1f} | {ours / baseline:.2f} |", flush=True)
+
+
+def waits():
+    """Each kind of wait on v5e-8, against a bare Ray round trip. Medians of three rounds."""
+    names = {
+        "call_and_wait": "Call and wait",
+        "call_and_read": "Call and read a scalar",
+        "upload_shards": "Upload 8 shards and wait",
+        "read_shards": "Call and read 8 shards",
+    }
+    rounds = [byways("--tpu v5e-8", *names) + python("bare_ray.py", "round_trip") for _ in range(3)]
+    *ours, round_trip = map(statistics.median, zip(*rounds, strict=True))
+    for title, seconds in zip(names.values(), ours, strict=True):
+        show(f"{title}, us", 1e6 * seconds, 1e6 * round_trip)
 
 
 def work():
@@ -86,5 +100,5 @@ def scaling():
 
 
 print("| Work | Byways | Baseline | Ratio |\n|---|---|---|---|")
-for name in sys.argv[1:] or ("work", "start", "scaling"):
+for name in sys.argv[1:] or ("waits", "work", "start", "scaling"):
     globals()[name]()

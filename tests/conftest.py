@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
     """Tests that share a cluster or a fleet go to one worker, first. The rest go file by file."""
 
     def group(item):
-        shares_cluster = {"cluster", "baseline"} & {*item.fixturenames}
+        shares_cluster = {"cluster"} & {*item.fixturenames}
         return "cluster" if shares_cluster else "fleet" if "fleet" in item.fixturenames else "own"
 
     items.sort(key=group)

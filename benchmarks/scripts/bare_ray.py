@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 
-from timing import COPIES, median_seconds
+from timing import COPIES, ROUND_TRIPS, median_seconds
 
 from byways._launcher.ray_runtime import connected_ray
 from byways.cluster.config.schema import Config
@@ -32,6 +32,11 @@ class Worker:
 def chain():
     worker = Actor.remote()
     return median_seconds(lambda: ray.get([worker.add.remote() for _ in range(3000)][-1]), 3) / 3000
+
+
+def round_trip():
+    worker = Actor.remote()
+    return median_seconds(lambda: ray.get(worker.add.remote()), ROUND_TRIPS)
 
 
 def copy():

@@ -6,7 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import COPIES, median_seconds
+from timing import COPIES, ROUND_TRIPS, median_seconds
 
 
 def chain():
@@ -47,6 +47,30 @@ def copy():
         jax.device_put(x, jax.devices()[-1]).block_until_ready()
 
     return median_seconds(work, COPIES, fresh)
+
+
+def _rows():
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:8]), "d"), jax.P("d"))
+
+
+def call_and_wait():
+    step, x = jax.jit(lambda x: x + 1), jax.device_put(np.float32(0))
+    return median_seconds(lambda: step(x).block_until_ready(), ROUND_TRIPS)
+
+
+def call_and_read():
+    step, x = jax.jit(lambda x: x + 1), jax.device_put(np.float32(0))
+    return median_seconds(lambda: float(step(x)), ROUND_TRIPS)
+
+
+def upload_shards():
+    data, rows = np.ones((8, 16), np.float32), _rows()
+    return median_seconds(lambda: jax.device_put(data, rows).block_until_ready(), ROUND_TRIPS)
+
+
+def read_shards():
+    step, x = jax.jit(lambda x: x + 1), jax.device_put(np.ones((8, 16), np.float32), _rows())
+    return median_seconds(lambda: np.asarray(step(x)), ROUND_TRIPS)
 
 
 def first():

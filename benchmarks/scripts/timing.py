@@ -3,6 +3,7 @@
 import statistics
 import time
 
+ROUND_TRIPS = 500
 COPIES = 31  # up to a dozen are ten times slower, as they touch new pages of the object store
 
 

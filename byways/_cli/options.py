@@ -3,7 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from byways.cluster.config.fault_checks import check_faults
 from byways.cluster.config.loader import Setting, load_config, parse_assignment
 from byways.cluster.config.schema import Config
 from byways.cluster.errors import ConfigError
+from byways.cluster.units import NO_UNITS, Units, quantity, whole_number
 
 _MOST_SEEDS = 10_000
 
@@ -90,3 +92,25 @@ class FleetFlags:
 def results_folder(out: Path | None, names: Sequence[str] = RUN_FILES) -> Path:
     default = Path("byways-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     return prepare_folder(out or default, "--out", names)
+
+
+def read_amount(option: str, text: str, units: Units = NO_UNITS) -> float:
+    with reading(option, text):
+        if (number := quantity(text, units)) <= 0:
+            raise ValueError("valid is a number above 0")
+    return number
+
+
+def read_count(option: str, text: str) -> int:
+    with reading(option, text):
+        if (number := whole_number(text)) < 1:
+            raise ValueError("valid are whole numbers from 1")
+    return number
+
+
+@contextmanager
+def reading(option: str, text: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{option} is {text!r}: {error}") from None

@@ -34,7 +34,7 @@ def compare(
             help="A configuration key or the script's --flag, and its values; repeat it.",
         ),
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Cases to run at once.")] = 1,
+    jobs: Annotated[str, typer.Option(metavar="N", help="Cases to run at once.")] = "1",
     module: option.Module = False,
     config: option.ConfigFile = None,
     tpu: option.Tpu = None,
@@ -60,6 +60,7 @@ def compare(
         wall_clock=False,
     )
     check_program(program.program, program.is_module)
+    at_once = option.read_count("--jobs", jobs)
     labels = []
     cases: list[Case] = []
     for choice in _choices(vary or [], len(flags.seeds) or 1):
@@ -78,7 +79,7 @@ def compare(
             )
             cases.append(case)
     folder = option.results_folder(out, results.comparison_names(len(cases)))
-    rows, failed = _run_all(labels, cases, folder, jobs)
+    rows, failed = _run_all(labels, cases, folder, at_once)
     _write_and_print(rows, failed, folder, as_json=as_json)
     raise typer.Exit(1 if failed else 0)
 

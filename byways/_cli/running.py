@@ -16,6 +16,7 @@ from byways._launcher.many_runs import sweep
 from byways._launcher.remote import tenant_endpoint
 from byways._report.folder import sweep_names
 from byways.cluster.errors import ConfigError
+from byways.cluster.units import quantity
 from byways.programs.controller.pool import TenantRequest
 
 
@@ -40,7 +41,7 @@ def run(
         bool, typer.Option("--exclusive", help="With --server: queue for slices of its own.")
     ] = False,
     weight: Annotated[
-        float | None, typer.Option(metavar="N", help="With --server: its share of shared slices.")
+        str | None, typer.Option(metavar="N", help="With --server: its share of shared slices.")
     ] = None,
 ) -> None:
     """Run a JAX script on the fleet. Options go before the script; its exit status comes back."""
@@ -67,7 +68,7 @@ def run(
             name=script,
             slices=chosen.fleet.slices if slices else None,
             exclusive=exclusive or None,
-            weight=weight,
+            weight=None if weight is None else _read_weight(weight),
         )
         launcher.become_tenant(program, tenant_endpoint(server, tpu, request), chosen.seed)
 
@@ -101,6 +102,11 @@ def demo(
     )
     options = FleetOptions(chosen, shapes_only=shapes_only, embedded=embedded, out=out)
     _launch(program, options, flags.seeds)
+
+
+def _read_weight(text: str) -> float:
+    with option.reading("--weight", text):
+        return quantity(text)
 
 
 def _launch(script: Script, options: FleetOptions, seeds: range) -> None:

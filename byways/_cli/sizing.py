@@ -1,18 +1,16 @@
 """`byways estimate` and `byways plan`."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from byways._cli.options import ConfigFile, Json, Set
+from byways._cli.options import ConfigFile, Json, Set, read_amount, read_count
 from byways.cluster.config.loader import load_config, parse_assignment
 from byways.cluster.errors import ConfigError
-from byways.cluster.units import DOLLARS, MULTIPLES, SHARE, Units, quantity, whole_number
+from byways.cluster.units import DOLLARS, MULTIPLES, SHARE
 
 _Rank = StrEnum("_Rank", "time cost")
 _Precision = StrEnum("_Precision", "bf16 int8 fp8")
@@ -87,13 +85,13 @@ def plan(
 
     goal = Goal(
         arch=inputs.preset(model),
-        tokens=_amount("--tokens", tokens, MULTIPLES),
-        seq_len=_count("--seq-len", seq_len),
-        max_batch_tokens=_amount("--max-batch-tokens", max_batch_tokens, MULTIPLES),
-        max_chips=None if chips is None else _count("--chips", chips),
-        max_usd=None if usd is None else _amount("--usd", usd, DOLLARS),
+        tokens=read_amount("--tokens", tokens, MULTIPLES),
+        seq_len=read_count("--seq-len", seq_len),
+        max_batch_tokens=read_amount("--max-batch-tokens", max_batch_tokens, MULTIPLES),
+        max_chips=None if chips is None else read_count("--chips", chips),
+        max_usd=None if usd is None else read_amount("--usd", usd, DOLLARS),
         precision=precision.value,
-        failures_per_host_day=_amount("--failure-rate", failure_rate, SHARE),
+        failures_per_host_day=read_amount("--failure-rate", failure_rate, SHARE),
         config=load_config(config, map(parse_assignment, assignments or ())),
     )
     candidates = commands.chosen_chips(chip or (), prices)
@@ -104,29 +102,7 @@ def _price(text: str) -> tuple[str, float]:
     chip, equals, usd = text.partition("=")
     if not equals:
         raise ConfigError(f"--price {text}: expected CHIP=USD, as in v6e=1.89")
-    return chip, _amount(f"--price {chip}", usd, DOLLARS)
-
-
-def _amount(option: str, text: str, units: Units) -> float:
-    with _reading(option, text):
-        if (number := quantity(text, units)) <= 0:
-            raise ValueError("valid is a number above 0")
-    return number
-
-
-def _count(option: str, text: str) -> int:
-    with _reading(option, text):
-        if (number := whole_number(text)) < 1:
-            raise ValueError("valid are whole numbers from 1")
-    return number
-
-
-@contextmanager
-def _reading(option: str, text: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ConfigError(f"{option} is {text!r}: {error}") from None
+    return chip, read_amount(f"--price {chip}", usd, DOLLARS)
 
 
 def _keep_jax_on_cpu() -> None:

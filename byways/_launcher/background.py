@@ -22,6 +22,7 @@ from byways.cluster.config.fault_checks import check_faults
 from byways.cluster.config.loader import Setting, load_config
 from byways.cluster.errors import BywaysError, ConfigError, FleetError
 from byways.cluster.slice_names import parse_slice
+from byways.programs.compiler.client import hide_errors
 from byways.programs.controller.pool import TenantRequest
 
 _BOOTSTRAP = "from byways._launcher.background import keep_fleet; keep_fleet()"
@@ -76,6 +77,7 @@ class _FleetProcess:
         atexit.unregister(self.stop)
         if self.link.pid == os.getpid() and not self._answers.closed:
             self.link.sync()
+            hide_errors()
             self._end()
 
     def _end(self) -> None:

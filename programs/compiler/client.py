@@ -21,6 +21,14 @@ def hide_warnings() -> None:
         utils.absl_set_min_log_level(2)
 
 
+def hide_errors() -> None:
+    """Once its server has gone, the client logs an error for each program that it lets go of."""
+    from jaxlib import utils
+
+    if os.environ.get(_LOG_LEVEL) != "0":
+        utils.absl_set_min_log_level(3)
+
+
 def connect(target: str, timeout_wall_seconds: int, initialization_data: dict[str, Any]) -> Any:
     from jaxlib import _ifrt_proxy, xla_client  # noqa: F401  (xla_client registers the types)
 

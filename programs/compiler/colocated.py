@@ -23,7 +23,14 @@ from byways.programs.runtime.shard_store import TaskFailed
 
 _TIMEOUT_WALL_SECONDS = 60
 
-_running = threading.local()  # `host` is the PythonHost whose function this thread runs
+
+class _Running(threading.local):
+    """The host whose function this thread runs. Other threads get the last one that was made."""
+
+    host: "PythonHost"
+
+
+_running = _Running()
 
 
 def _cpu_devices(host_map: HostMap, process: int) -> list[Any]:
@@ -75,6 +82,7 @@ class PythonHost:
         self.objects = obj_backend._ObjectStore()
         self.results = func_backend._ResultStore()
         self.last_failure: Failure | None = None
+        _Running.host = self
 
     def load(self, source: PythonSource) -> "PythonProgram":
         _use_running_host()

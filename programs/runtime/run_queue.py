@@ -36,6 +36,9 @@ class RunQueue:
         self._runs: OrderedDict[int, deque[QueuedRun]] = OrderedDict()  # by client
         self._watched: set[object] = set()  # futures that will wake `take`
         self._is_closed = False
+        self._added = 0
+        self._ended = 0
+        self._kept: deque[tuple[int, object]] = deque()  # each until that many runs have ended
 
     @property
     def is_empty(self) -> bool:
@@ -44,11 +47,27 @@ class RunQueue:
     def add(self, queued: QueuedRun) -> None:
         with self._changed:
             self._runs.setdefault(queued.run.client, deque()).append(queued)
+            self._added += 1
             self._changed.notify()
 
     def cancel(self, client: int) -> Sequence[QueuedRun]:
         with self._changed:
-            return self._runs.pop(client, ())
+            cancelled = self._runs.pop(client, ())
+        self.note_ended(len(cancelled))
+        return cancelled
+
+    def keep_until_queued_runs_end(self, program: object) -> None:
+        """A colocated object lives only while a program refers to it, and a run may inherit it."""
+        with self._changed:
+            self._kept.append((self._added, program))
+        self.note_ended(0)
+
+    def note_ended(self, runs: int) -> None:
+        released = []  # outside the lock, since a destructor is the user's code
+        with self._changed:
+            self._ended += runs
+            while self._kept and self._kept[0][0] <= self._ended:
+                released.append(self._kept.popleft())
 
     def close(self) -> None:
         with self._changed:

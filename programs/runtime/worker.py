@@ -98,7 +98,7 @@ class Worker:
                 loaded = self._programs[instruction.program] = Future[Executable]()
                 self._compiles.put(partial(self._compile, instruction, loaded))
             case do.Unload():
-                self._programs.pop(instruction.program, None)
+                self._runs.keep_until_queued_runs_end(self._programs.pop(instruction.program, None))
             case do.Cancel():
                 for queued in self._runs.cancel(instruction.client):
                     self._finish(queued.run.task, queued.outputs, queued.made, _CANCELLED)
@@ -224,6 +224,7 @@ class Worker:
     def _run_all(self) -> None:
         while queued := self._runs.take():
             self._run(queued)
+            self._runs.note_ended(1)
             del queued  # or it would keep its arrays until the next
 
     def _carry_all(self) -> None:

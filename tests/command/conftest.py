@@ -1,9 +1,8 @@
-"""These tests run the `byways` command, on a private Ray or on one shared cluster."""
+"""These tests run the `byways` command, embedded, on a private Ray or on a shared cluster."""
 
 import contextlib
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -17,6 +16,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from byways._launcher.ray_runtime import private_environment
+
 HERE = Path(__file__).parent
 
 
@@ -24,22 +25,25 @@ HERE = Path(__file__).parent
 class Cluster:
     environment: dict
     dashboard: str
-    toggle_third_node: Callable
+    toggle_third_node: Callable | None = None
+
+    def job(self, verb, *arguments):
+        """Starts `ray job VERB`."""
+        environment = os.environ | self.environment
+        del environment["RAY_ADDRESS"]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        command = ["ray", "job", verb, "--address", self.dashboard, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=HERE.parents[1], env=environment, **output)
 
     def submit(self, *arguments):
         """Starts `byways` as a Ray job, with this checkout as its working directory."""
-        environment = os.environ | self.environment
-        del environment["RAY_ADDRESS"]
-        submit = f"ray job submit --address {self.dashboard} --working-dir . -- byways".split()
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        command = [*submit, *map(str, arguments)]
-        return subprocess.Popen(command, cwd=HERE.parents[1], env=environment, **output)
+        return self.job("submit", "--working-dir", ".", "--", "byways", *arguments)
 
 
 def guarded_environment(log):
     paths = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(HERE / "guard"),
+        "PYTHONPATH": str(HERE.parent / "support"),
     }
     return {**os.environ, **paths, "OFF_LOOPBACK_LOG": str(log)}
 
@@ -123,16 +127,7 @@ def cluster():
     """A real Ray cluster of two nodes, with token authentication."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         home, dashboard = Path(folder), free_port()
-        (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is on
-        settings = {
-            "HOME": folder,
-            "RAY_TMPDIR": folder,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_worker_niceness": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        }
+        settings = private_environment(home)
         environment = {**guarded_environment(home / "off-loopback"), **settings}
         process = subprocess.Popen(
             [sys.executable, HERE / "scripts/cluster.py", str(dashboard), str(free_port())],
@@ -156,6 +151,36 @@ def cluster():
         finally:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def started_head():
+    """A cluster of one node, started as its users start one."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        home, port, dashboard = Path(folder), free_port(), free_port()
+        environment = guarded_environment(home / "off-loopback") | private_environment(home)
+        command = (
+            f"ray start --head --block --node-ip-address 127.0.0.1 --port {port} "
+            f"--dashboard-port {dashboard} --dashboard-agent-listen-port {free_port()} "
+            f"--ray-client-server-port {free_port()} --disable-usage-stats"
+        )
+        with (home / "log").open("w") as log:
+            output = {"stdout": log, "stderr": log, "start_new_session": True}
+            environment["PYTHONUNBUFFERED"] = "1"
+            process = subprocess.Popen(command.split(), cwd=home, env=environment, **output)
+        try:
+            while "runtime started" not in (home / "log").read_text():  # or pytest's timeout
+                assert process.poll() is None, (home / "log").read_text()
+                time.sleep(0.2)
+            joining = environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+            yield Cluster(joining, f"http://127.0.0.1:{dashboard}")
+            assert not (home / "off-loopback").exists()
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 

@@ -1,9 +1,12 @@
 """However a run ends, its status comes through, its results are written and nothing is left."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -18,9 +21,9 @@ def test_an_exception(byways, scripts):
     assert run.processes == []
 
 
-def test_an_exit_status_arguments_and_the_simulated_clock(byways, scripts, head):
+def test_an_exit_status_arguments_and_the_simulated_clock(byways, scripts):
     arguments = ("exit", "--tpu", "-x")
-    run = byways("run", *ONE_HOST, scripts / "ending.py", *arguments, environment=head).finish(7)
+    run = byways("run", "--embedded", *ONE_HOST, scripts / "ending.py", *arguments).finish(7)
     assert run.stdout == "recorded\nslept 7200 with ['--tpu', '-x'] as __main__\n7200\n"
     assert run.summary["simulated_seconds"] == pytest.approx(7200, abs=0.1)
 
@@ -56,3 +59,48 @@ def test_a_dead_controller(byways, scripts):
     assert "the controller was lost" in run.finish(1).summary["fleet_error"]
     assert run.summary["metrics"] == {"total": [6]}
     assert run.processes == []
+
+
+def test_a_script_that_takes_over_the_results_folder(byways, tmp_path):
+    (script := tmp_path / "clear.py").write_text(
+        "import os, pathlib, shutil, byways\n"
+        "shutil.rmtree('out'); os.mkdir('out')\n"
+        "pathlib.Path('out/summary.json').write_text('mine')\n"
+        "with byways.span('odd \\udc80'): byways.record('total', 6)\n"
+    )
+    run = byways("run", "--embedded", script).finish()
+    assert (run.out / "summary.json").read_text() == "mine"
+    assert json.loads((run.out / "byways-summary.json").read_text())["metrics"] == {"total": [6]}
+    assert (run.out / "report.html").exists()
+    again = byways("run", "--out", run.out, script, out=False).finish(2)
+    assert "summary.json, which it did not write" in again.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("actor", "name"), [("Controller", "the controller"), ("Slice", "slice 0")]
+)
+def test_a_frozen_actor(actor, name, byways, scripts):
+    options = (*ONE_HOST, "--set", "ray.heartbeat_timeout_wall_seconds=4")
+    run = byways("run", *options, scripts / "ending.py", "loop").until_printed("recorded")
+    time.sleep(3)  # for a first heartbeat; until then, it has the time to start
+    run.actors(actor)[0].send_signal(signal.SIGSTOP)
+    assert f"{name} did not answer" in run.finish(1).summary["fleet_error"]
+    assert run.summary["metrics"] == {"total": [6]}
+    assert run.processes == []
+
+
+@pytest.mark.long
+def test_a_ray_job_that_is_stopped_leaves_its_results(started_head, scripts, tmp_path):
+    job = started_head.submit("run", *ONE_HOST, "--out", tmp_path, scripts / "ending.py", "loop")
+    printed = ""
+    while "recorded" not in printed:
+        line = job.stdout.readline()
+        assert line, printed
+        printed += line
+    assert f"ray={started_head.environment['RAY_ADDRESS']}" in printed
+    assert started_head.job("stop", re.search(r"raysubmit_\w+", printed)[0]).wait(60) == 0
+    job.communicate(timeout=60)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["exit_status"], summary["metrics"]) == (128 + signal.SIGTERM, {"total": [6]})
+    assert (tmp_path / "report.html").exists()

@@ -40,14 +40,14 @@ def attempts(run):
     return re.findall(r"from step (\d+) on slices \((.*)\)", run.stdout)
 
 
-def test_three_slices_then_two_then_three(byways, head, fault_free_norm):
+def test_three_slices_then_two_then_three(byways, fault_free_norm):
     faults = (
         "--fault",
         "slice-down slice=1 step=9 for=90s",
         "--fault",
         "slice-down slice=0 step=99",
     )
-    run = byways(*ELASTIC, *faults, *JOB, environment=head).finish()
+    run = byways(*ELASTIC, "--embedded", *faults, *JOB).finish()
     check_weights(run, fault_free_norm)
     assert attempts(run) == [("0", "0, 1, 2"), ("8", "0, 2"), ("17", "0, 1, 2")]
     goodput = run.summary["goodput"]
@@ -58,15 +58,25 @@ def test_three_slices_then_two_then_three(byways, head, fault_free_norm):
 
 
 @pytest.mark.long
-def test_many_controllers_restart_from_the_checkpoint_on_a_spare(byways, head, fault_free_norm):
+def test_many_controllers_restart_from_the_checkpoint_on_a_spare(byways, fault_free_norm):
     settings = ("--set", "controller.mode=multi", "--set", "recovery.spare_slices=1")
     fault = ("--fault", "slice-down slice=2 step=30")
-    run = byways(*ELASTIC, *settings, *fault, *JOB, environment=head).finish()
+    run = byways(*ELASTIC, "--embedded", *settings, *fault, *JOB).finish()
     check_weights(run, fault_free_norm)
     assert attempts(run) == [("0", "0, 1, 2"), ("25", "0, 1, 2")]
     seconds = run.summary["goodput"]["seconds"]
     assert seconds["INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION"] == pytest.approx(60 + 300, abs=0.1)
     assert seconds["WASTED_PROGRESS_FROM_DISRUPTION"] == pytest.approx(50, abs=0.5)
+
+
+@pytest.mark.long
+def test_a_restart_amid_a_checkpoint_does_not_stop_later_saves(byways, fault_free_norm):
+    fault = ("--fault", "slice-down slice=1 during=checkpoint for=5s")
+    options = ("--embedded", "--set", "controller.mode=multi", *fault)
+    run = byways(*ELASTIC, *options, *JOB, environment={"ENABLE_PATHWAYS_PERSISTENCE": "1"})
+    check_weights(run.finish(), fault_free_norm)
+    assert attempts(run) == [("0", "0, 1, 2")] * 2
+    assert next(row for row in run.summary["spans"] if row["name"] == "checkpoint")["runs"] >= 3
 
 
 @pytest.mark.long
@@ -96,17 +106,24 @@ def test_a_busy_host_is_not_taken_for_a_frozen_one(byways, scripts):
 
 
 @pytest.mark.parametrize("persistence", "01")
-def test_a_save_that_loses_a_slice_is_never_restored(persistence, byways, scripts, head, tmp_path):
+def test_a_save_that_loses_a_slice_is_never_restored(persistence, byways, scripts, tmp_path):
     fleet = ("--tpu", "v5e-1", "--slices", 2, "--set", "network.storage_gbps=32Mbps")
-    environment = head | {"ENABLE_PATHWAYS_PERSISTENCE": persistence}
-    run = byways("run", *fleet, scripts / "interrupted_save.py", tmp_path, environment=environment)
+    environment = {"ENABLE_PATHWAYS_PERSISTENCE": persistence}
+    run = byways(
+        "run",
+        "--embedded",
+        *fleet,
+        scripts / "interrupted_save.py",
+        tmp_path,
+        environment=environment,
+    )
     assert run.finish().stdout.splitlines() == ["saved in 2.1 s", "DATA_LOSS", "[1] [1.]"]
 
 
-def test_a_sweep_gives_a_replay_command_and_hopeless_polling_ends(byways, scripts, head):
+def test_a_sweep_gives_a_replay_command_and_hopeless_polling_ends(byways, scripts):
     script = scripts / "polling.py"
-    run = byways("run", "--seed", "0-1", script, "--seed", "mine", environment=head).finish(1)
-    replay = f"seed 1: exit status 1; replay: byways run --seed 1 {script} --seed mine"
+    run = byways("run", "--embedded", "--seed", "0-1", script, "--seed", "mine").finish(1)
+    replay = f"seed 1: exit status 1; replay: byways run --embedded --seed 1 {script} --seed mine"
     assert run.stdout.splitlines()[:2] == ["seed 0: ok", replay]
     assert "slice 0 will never return" in (run.out / "seed-1/output.txt").read_text()
 

@@ -15,7 +15,7 @@ FLEET = ("--tpu", "v5e-4", "--slices", 2)
 
 @pytest.fixture(scope="module")
 def baseline(byways, scripts):
-    return byways("run", *FLEET, scripts / "train.py").finish()
+    return byways("run", "--embedded", *FLEET, scripts / "train.py").finish()
 
 
 def test_values_are_the_cpu_backends(baseline, scripts):
@@ -28,11 +28,6 @@ def test_values_are_the_cpu_backends(baseline, scripts):
     )
     assert baseline.stdout == plain.stdout
     assert len(plain.stdout.split()) == 4
-
-
-def test_a_private_ray_leaves_nothing_behind(baseline):
-    assert "ray=private" in baseline.stderr
-    assert baseline.processes == []
 
 
 @pytest.mark.long

@@ -34,6 +34,7 @@ class Service:
             [*BYWAYS, "run", "--server", self.address, *options] if options else [sys.executable]
         )
         environment = os.environ | ({} if options else self.variables)
+        environment["PYTHONPATH"] = str(self.script.parents[2] / "support")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self.tenants.append(subprocess.Popen([*prefix, self.script], env=environment, **pipes))
         return self.tenants[-1]
@@ -57,10 +58,10 @@ def answer(tenant, expression=None):
 
 
 @pytest.fixture(scope="module")
-def server(byways, scripts, head):
+def server(byways, scripts):
     fleet = ("--tpu", "v5e-1", "--slices", 2, "--set", "tenants.max_upload_bytes=1MiB")
     fault = ("--fault", "link-slow spine=3 factor=2")
-    run = byways("serve", "--port", 0, *fleet, *fault, environment=head).until_printed("=true")
+    run = byways("serve", "--port", 0, *fleet, *fault).until_printed("=true")
     yield Service(run, scripts / "tenant.py")
     run.process.send_signal(signal.SIGTERM)
     assert run.finish().summary["fleet_error"] is None
@@ -175,7 +176,7 @@ def test_bad_messages_get_errors_and_leave_other_tenants_running(service):
         {"kind": "begin", "name": "x", "labels": "{"},
         {"kind": "sleep", "duration_ns": "x"},
     ):
-        assert "cannot read" in raw.error("get_default_layout", dims=encode_call(0, call))
+        assert "cannot read" in raw.error("get_default_layout", dims=encode_call(call))
     for data, reason in ((b"\xff\xff\xff", "deserializing"), (bytes(257 * 2**20), "larger|ancel")):
         with pytest.raises((grpc.RpcError, StopIteration)) as refusal:
             RawClient(service.address).send_bytes(data)

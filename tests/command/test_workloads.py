@@ -14,9 +14,9 @@ from byways.examples import rl_loop
 from byways.transformer import PRESETS, Model
 
 
-def test_rl_with_no_lag_equals_the_synchronous_loop(byways, head):
+def test_rl_with_no_lag_equals_the_synchronous_loop(byways):
     run = byways(
-        "demo", "rl", "--tpu", "v5e-1", "--", "--steps", 12, "--sync-chunks", 2, environment=head
+        "demo", "rl", "--embedded", "--tpu", "v5e-1", "--", "--steps", 12, "--sync-chunks", 2
     )
     size, rewards = rl_loop.SMALL, []
     model = Model(PRESETS["tiny"], size.recipe, Mesh(np.array(jax.devices("cpu")[:1]), "dp"))
@@ -80,12 +80,10 @@ def test_compare_shows_gpipes_bubble_and_1f1bs_lower_peak(byways, scripts, head)
     assert "Goodput" in (run.out / "compare.html").read_text()
 
 
-def test_a_second_run_compiles_nothing_and_a_damaged_entry_is_rebuilt(
-    byways, scripts, head, tmp_path
-):
+def test_a_second_run_compiles_nothing_and_a_damaged_entry_is_rebuilt(byways, scripts, tmp_path):
     def run():
         fleet = ("--tpu", "v5e-1", "--set", f"cache.dir={tmp_path}")
-        return byways("run", *fleet, scripts / "shapes.py", environment=head).finish()
+        return byways("run", "--embedded", *fleet, scripts / "shapes.py").finish()
 
     first = run()
     assert first.summary["cache"]["causes"] == [
@@ -96,23 +94,24 @@ def test_a_second_run_compiles_nothing_and_a_damaged_entry_is_rebuilt(
             "cause": "argument 0 changed from int32[2] to int32[3]",
         },
     ]
-    entries = sorted(tmp_path.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+    entries = sorted(tmp_path.rglob("*.val"), key=lambda path: path.stat().st_mtime_ns)
     whole_bytes = entries[-1].stat().st_size
     entries[-1].write_bytes(entries[-1].read_bytes()[: whole_bytes // 2])
     second = run()
     assert second.stdout == first.stdout == "[0 2]\n[0 2 4]\n"
     assert (second.summary["cache"]["hits"], second.summary["cache"]["misses"]) == (1, 1)
     assert second.summary["cache"]["causes"][0]["cause"] == "its cache entry was damaged"
-    assert entries[-1].stat().st_size > 0.9 * whole_bytes
+    rebuilt = set(tmp_path.rglob("*.val")) - set(entries)
+    assert [path.stat().st_size > 0.9 * whole_bytes for path in rebuilt] == [True]
     events = [pq.read_table(one.out / "events.parquet") for one in (first, second)]
     assert events[0] == events[1]
 
 
-def test_breakpoint_and_status_while_the_script_is_stopped(byways, head, tmp_path):
+def test_breakpoint_and_status_while_the_script_is_stopped(byways, tmp_path):
     (script := tmp_path / "stop.py").write_text(
         "import jax\nx = jax.device_put(41)\nbreakpoint()\nprint('on')"
     )
-    run = byways("run", "--tpu", "v5e-1", script, environment=head).until_printed("(Pdb)")
+    run = byways("run", "--embedded", "--tpu", "v5e-1", script).until_printed("(Pdb)")
     status = byways("status", "--json", out=False).finish().stdout
     assert any(
         own["tpu"] == "v5e-1" and own["devices"][0]["hbm_bytes"] for own in json.loads(status)

@@ -1,4 +1,4 @@
-"""These tests share one fleet, started with `byways.start` in pytest's own process."""
+"""These tests share one embedded fleet, started with `byways.start` in pytest's own process."""
 
 import jax
 import numpy as np
@@ -9,10 +9,10 @@ import byways
 
 @pytest.fixture(scope="session", autouse=True)
 def fleet(tmp_path_factory):
-    """Three slices of four hosts, each slice on two host processes."""
+    """Three slices of four hosts, each slice on two host actors."""
     config = tmp_path_factory.mktemp("fleet") / "ray_config.yaml"
     config.write_text("ray: {max_host_processes: 6}")
-    byways.start(tpu="v5e-16", slices=3, config=config)
+    byways.start(tpu="v5e-16", slices=3, config=config, embedded=True)
     return config
 
 

@@ -1,6 +1,6 @@
-"""Colocated Python, on a slice whose four hosts are two processes."""
+"""Colocated Python, on a slice whose four hosts are two actors."""
 
-import os
+import threading
 
 import jax
 import numpy as np
@@ -30,16 +30,16 @@ def test_each_host_runs_it_on_its_own_shards(x, slices):
     @colocated_python
     def describe(x):
         rows = [
-            jax.device_put(np.array([[s.data[0], os.getpid()]]), s.device)
+            jax.device_put(np.array([[s.data[0], threading.get_native_id()]]), s.device)
             for s in x.addressable_shards
         ]
         return x + 1, jax.make_array_from_single_device_arrays((16, 2), x.sharding, rows)
 
     more, rows = describe(x)
-    numbers, processes = np.asarray(rows).T
+    numbers, threads = np.asarray(rows).T
     np.testing.assert_array_equal(numbers, np.arange(16))
-    assert np.unique(processes, return_counts=True)[1].tolist() == [8, 8]
-    assert os.getpid() not in processes
+    assert np.unique(threads, return_counts=True)[1].tolist() == [8, 8]
+    assert threading.get_native_id() not in threads
     assert jax.device_put(more, NamedSharding(slices[1], ROWS)).sum() == 136
 
 

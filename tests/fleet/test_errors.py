@@ -33,7 +33,7 @@ def test_unsupported_operations(message):
 
 def test_starting_the_same_fleet_again_keeps_its_arrays(fleet):
     x = jnp.arange(3)
-    byways.start(tpu="v5e-16", slices=3, config=fleet)
+    byways.start(tpu="v5e-16", slices=3, config=fleet, embedded=True)
     assert x.sum() == 3
 
 

@@ -8,14 +8,9 @@ from jax.sharding import PartitionSpec as P
 
 import byways
 
+from slow_work import long_work
+
 ONES = np.ones((256, 256), np.float32)
-
-
-@jax.jit
-def long_work(x):
-    """Priced at its bound of some seconds, but really over at once."""
-    more = lambda s: (s[0] < 10_000_000) & (s[1][0, 0] < 0)  # noqa: E731
-    return jax.lax.while_loop(more, lambda s: (s[0] + 1, s[1] @ s[1]), (0, x))[1]
 
 
 def elapsed(work):

@@ -1,8 +1,11 @@
 """The HBM ledger. A v5e device has 15.75 GiB, and these tests compute none of what fills it."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -43,3 +46,20 @@ def test_run_and_estimate_give_the_same_figures():
     assert compiled.cost_analysis()["optimal_seconds"] == pytest.approx(estimate.step_seconds)
     assert memory.peak_memory_in_bytes == estimate.hbm_peak_bytes
     assert memory.alias_size_in_bytes == memory.output_size_in_bytes == 4 * 8192 * 2048
+
+
+def test_real_arrays_that_cannot_fit_in_ram_are_refused():
+    """Each fits in HBM. The second returns one number, and only its temporaries are large."""
+    rows = NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "d"), P("d"))
+    shape = (48 * 2**15, 2**15)  # 192 GiB
+    if psutil.virtual_memory().total > 4 * math.prod(shape):
+        pytest.skip("this machine has room")
+
+    def median(seed):
+        x = jax.lax.with_sharding_constraint(seed * jax.lax.broadcasted_iota("f4", shape, 1), rows)
+        return jnp.sort(x, axis=1)[:, 2**14].sum()
+
+    for work in (jax.jit(lambda x: jnp.full(shape, x), out_shardings=rows), jax.jit(median)):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"real memory.*--shapes-only"):
+            work(jax.device_put(np.float32(1), rows.update(spec=P()))).block_until_ready()
+    assert jnp.ones(3).sum() == 3

@@ -95,3 +95,9 @@ class TestPathwaysutils:
             checkpointer.wait_until_finished()
             like = {"x": jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=target)}
             check(checkpointer.restore(tmp_path / "c", like)["x"], target)
+
+
+def test_thousands_of_shards_go_up_and_come_down_at_once(slices):
+    rows = NamedSharding(slices[0], P(("x", "y")))
+    data = [np.arange(16, dtype=np.float32) + i for i in range(200)]
+    np.testing.assert_equal(jax.device_get(jax.device_put(data, rows)), data)

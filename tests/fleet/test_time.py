@@ -1,5 +1,7 @@
 """Simulated time, as a script sees it."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,16 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import byways
 
+from slow_work import long_work
+
 DCN_BYTES_PER_SECOND_PER_CHIP = 25e9 / 8 * 4096 / 4258  # less MRC's headers
-
-
-@jax.jit
-def long_work(x):
-    """Priced at its bound of a million trips, but really over at once."""
-    state = jax.lax.while_loop(
-        lambda s: (s[0] < 1_000_000) & (s[1][0, 0] < 0), lambda s: (s[0] + 1, s[1] @ s[1]), (0, x)
-    )
-    return state[1]
 
 
 def elapsed(work):
@@ -97,7 +92,28 @@ def test_wait_any_picks_in_simulated_time(inputs):
 
 
 def test_the_pytest_fixture_shares_the_fleet(request, fleet):
-    request.applymarker(pytest.mark.byways(tpu="v5e-16", slices=3, config=fleet))
+    request.applymarker(pytest.mark.byways(tpu="v5e-16", slices=3, config=fleet, embedded=True))
     before = byways.now()
     assert len(request.getfixturevalue("byways_fleet")) == 48
     assert byways.now() >= before > 0
+
+
+def test_wait_any_leaves_other_threads_copies_alone(inputs):
+    copies, stop = [], threading.Event()
+
+    def copy_until_stopped():
+        while not stop.wait(0.002):
+            copies.append(jax.device_put(slow, slow.sharding, may_alias=False))
+
+    key = jax.device_put(jax.random.key(0), jax.devices()[40])
+    slow = inputs[0]
+    for _ in range(3):
+        slow = long_work(slow)
+    (copier := threading.Thread(target=copy_until_stopped)).start()
+    start = byways.now()
+    choices = [byways.wait_any([slow, (inputs[1], key)]) for _ in range(30)]
+    stop.set()
+    copier.join()
+    assert copies
+    assert (choices, byways.now() - start < 1) == ([1] * 30, True)
+    jax.block_until_ready(copies)

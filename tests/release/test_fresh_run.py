@@ -19,7 +19,7 @@ def fresh(tmp_path_factory):
     """The results folder. What the script printed is beside it, in `stdout`."""
     folder = tmp_path_factory.mktemp("release")
     options = ["--tpu", "v5e-4", "--slices", "2", "--seed", "3", "--fault", UNFIRED, "--out", "run"]
-    command = [sys.executable, "-m", "byways", "run", *options, HERE / "script.py"]
+    command = [sys.executable, "-m", "byways", "run", "--embedded", *options, HERE / "script.py"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
     (folder / "stdout").write_text(result.stdout)

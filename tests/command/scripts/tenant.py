@@ -6,14 +6,9 @@ import jax
 import numpy as np
 import pathwaysutils
 
+from slow_work import long_work
+
 pathwaysutils.initialize()
-
-
-@jax.jit
-def long_work(x):
-    """Priced at its bound of some seconds, but really over at once."""
-    more = lambda s: (s[0] < 10_000_000) & (s[1][0, 0] < 0)  # noqa: E731
-    return jax.lax.while_loop(more, lambda s: (s[0] + 1, s[1] @ s[1]), (0, x))[1]
 
 
 def backlog(count):
