@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import uvloop
+
 from byways.actors.substrate import Handle, Pulse, Substrate
 from byways.cluster.faults import Fault
 from byways.cluster.network.sharing import Completion, NewFlows
@@ -25,7 +27,7 @@ class Controller:
     def __init__(self, substrate: Substrate, settings: FleetSettings, network: Handle) -> None:
         self._substrate = substrate
         self._network = network
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="controller", daemon=True).start()
         self._server: ProtocolServer | None = None
         self.state = self._call(lambda: FleetState(settings, self._advance_network))
@@ -76,6 +78,7 @@ class Controller:
     # From slices and hosts.
 
     def add_host(self, address: HostAddress, replaces_because: str | None) -> None:
+        cast(Handle, address.mailbox).prefer_latency()
         self._call(lambda: self.state.add_host(address, replaces_because))
 
     def complete(self, completions: Sequence[do.Completion]) -> None:

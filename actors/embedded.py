@@ -34,6 +34,9 @@ class EmbeddedHandle:
             answer.set_exception(error)
         return answer
 
+    def prefer_latency(self) -> None:
+        """Nothing is quicker than a plain call."""
+
     def has_missed_calls(self) -> bool:
         return False
 

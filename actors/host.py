@@ -18,6 +18,7 @@ class Host:
         self._substrate = substrate
         self._name = name
         self._controller = controller
+        self._has_reported = False
         loader = Loader(process)
         self.worker = Worker(loader.load, self._report)
         if process == 0:  # nearly every script starts on the first device
@@ -41,4 +42,7 @@ class Host:
         self.worker.stop()
 
     def _report(self, completions: list[do.Completion]) -> None:
+        if not self._has_reported:  # by now, the controller is surely up
+            self._has_reported = True
+            self._controller.prefer_latency()
         self._controller.tell("complete", completions)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import secrets
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from byways.actors import local_channel
 from byways.actors.substrate import Pulse, Spot
 from byways.cluster.errors import BywaysError, FleetError, ProcessLostError
 from byways.programs.runtime import ram
@@ -25,16 +27,24 @@ _QUESTION_THREADS = 6
 class RayHandle:
     """A Ray actor's handle, whose errors name the actor."""
 
-    def __init__(self, name: str, actor: Any) -> None:
+    def __init__(self, name: str, actor: Any, channel_name: str) -> None:
         self.name = name
         self._actor = actor
+        self._channel_name = channel_name
+        self._channel: local_channel.Sender | None = None
         self._lock = threading.Lock()
         self._told: list[Any] = []  # calls that are not yet known to have arrived
 
-    def __reduce__(self) -> tuple[type, tuple[str, Any]]:
-        return RayHandle, (self.name, self._actor)
+    def __reduce__(self) -> tuple[type, tuple[str, Any, str]]:
+        return RayHandle, (self.name, self._actor, self._channel_name)
+
+    def prefer_latency(self) -> None:
+        self._channel = local_channel.connect(self._channel_name)
 
     def tell(self, method: str, *arguments: Any) -> None:
+        if self._channel is not None:
+            self._channel.send(method, arguments)
+            return
         call = getattr(self._actor, method).remote(*arguments)
         with self._lock:
             self._told.append(call)
@@ -53,6 +63,8 @@ class RayHandle:
         return answer
 
     def has_missed_calls(self) -> bool:
+        if self._channel is not None:
+            return self._channel.is_broken
         with self._lock:
             told, self._told = self._told, []
         if not told:
@@ -85,7 +97,9 @@ class OnRay:
 
     def start(self, actor: type, name: str, *arguments: Any, spot: Spot = None) -> RayHandle:
         options = {"scheduling_strategy": spot} if spot else {"label_selector": on_node()}
-        return RayHandle(name, _ray_class(actor).options(**options).remote(self, *arguments))
+        channel_name = f"byways-{secrets.token_hex(16)}"
+        started = _ray_class(actor).options(**options).remote(channel_name, self, *arguments)
+        return RayHandle(name, started, channel_name)
 
     def reserve(self, nodes: Sequence[str], name: str, timeout_wall_seconds: float) -> list[Spot]:
         group = ray.util.placement_group(
@@ -108,18 +122,27 @@ class OnRay:
         return Pulse(node=_this_node(), node_ram_bytes=ram.total_bytes(), pid=os.getpid())
 
 
-@cache
-def _ray_class(actor: type) -> Any:
-    def initialize(self: Any, *arguments: Any) -> None:
+class _InOwnProcess:
+    """What an actor needs once it has a process to itself. It goes before the actor's class."""
+
+    def __init__(self, channel_name: str, *arguments: Any) -> None:
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
-        actor.__init__(self, *arguments)  # type: ignore[misc]
+        super().__init__(*arguments)
+        self._listener = local_channel.Listener(self, channel_name)
         # Thousands of queued tasks would otherwise make Python scan every module again and again.
         gc.freeze()
         gc.set_threshold(20_000)
 
-    in_own_process = type(actor.__name__, (actor,), {"__init__": initialize})
+    def heartbeat(self) -> Any:
+        if self._listener.crash:
+            raise RuntimeError(self._listener.crash)
+        return super().heartbeat()  # type: ignore[misc]
+
+
+@cache
+def _ray_class(actor: type) -> Any:
     options: Any = {"num_cpus": 0, "concurrency_groups": {"questions": _QUESTION_THREADS}}
-    return ray.remote(**options)(in_own_process)
+    return ray.remote(**options)(type(actor.__name__, (_InOwnProcess, actor), {}))
 
 
 def on_node(node: str | None = None) -> dict[str, str]:

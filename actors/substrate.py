@@ -28,6 +28,9 @@ class Handle(Protocol):
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
         """Calls a method beside the others. If the actor dies, that is a `ProcessLostError`."""
 
+    def prefer_latency(self) -> None:
+        """Asks, before any `tell`, for the quickest way to carry many small calls."""
+
     def has_missed_calls(self) -> bool:
         """Whether something that was told through this handle will never arrive."""
 

@@ -128,7 +128,7 @@ class ArrayRequests:
                 data = await asyncio.to_thread(wire.bytes_of, *arguments)
             else:
                 data = wire.bytes_of(*arguments)
-            self._handles.buffers.downloads[request.host_buffer_handle] = data
+            self._handles.buffers.offer(request.host_buffer_handle, data)
 
         return offer()
 

@@ -18,9 +18,13 @@ from byways.programs.protocol import side_channel
 from byways.programs.protocol.messages import SERVICE, Message, message_type
 from byways.programs.protocol.session import Session
 from byways.programs.runtime import ram
+from byways.programs.runtime.instructions import SMALL_BYTES
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
+_STORE = f"/{SERVICE}/HostBufferStore"
+_LOOKUP = f"/{SERVICE}/HostBufferLookup"
+_STORE_METADATA = "GrpcHostBufferStoreMetadata"
 _STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
 _SESSION_HEADER = "ifrt-proxy-grpc-ifrt-session-metadata-bin"
 _CHUNK_BYTES = 2**20
@@ -40,7 +44,7 @@ _OPTIONS = {
 }
 
 
-class ProtocolServer:
+class ProtocolServer(grpc.GenericRpcHandler):
     """Accepts JAX's proxy clients, and gives each a session with the fleet."""
 
     def __init__(self, fleet: FleetState) -> None:
@@ -51,7 +55,24 @@ class ProtocolServer:
         self._is_empty.set()
         most_bytes = _MAX_TENANT_MESSAGE_BYTES if fleet.settings.is_shared else -1
         options = _OPTIONS | {"grpc.max_receive_message_length": most_bytes}
-        self._server = grpc.aio.server(handlers=self._handlers(), options=list(options.items()))
+        self._server = grpc.aio.server(handlers=[self], options=list(options.items()))
+        unary: Any = grpc.unary_unary_rpc_method_handler
+        self._handlers = {
+            f"/{SERVICE}/GetVersion": _handler(unary, self._version, "GrpcGetVersion"),
+            f"/{SERVICE}/IfrtSession": _handler(
+                grpc.stream_stream_rpc_method_handler, self._session, "Ifrt"
+            ),
+            _STORE: _handler(
+                grpc.stream_unary_rpc_method_handler, self._store, "GrpcHostBufferStore"
+            ),
+            _LOOKUP: _handler(
+                grpc.unary_stream_rpc_method_handler, self._lookup, "GrpcHostBufferLookup"
+            ),
+            f"/{SERVICE}/HostBufferDelete": _handler(unary, self._delete, "GrpcHostBufferDelete"),
+            side_channel.STATUS_METHOD: unary(self._status),
+        }
+        self._small_store = _handler(unary, self._store_one_chunk, "GrpcHostBufferStore")
+        self._small_lookup = _handler(unary, self._lookup_one_chunk, "GrpcHostBufferLookup")
 
     async def start(self, host: str, port: int) -> str:
         """Returns HOST:PORT. Port 0 is any that is free."""
@@ -73,28 +94,17 @@ class ProtocolServer:
             await asyncio.wait_for(self._server.stop(grace=None), _STOP_WALL_SECONDS)
         await self.wait_for_clients(_STOP_WALL_SECONDS)
 
-    def _handlers(self) -> list[grpc.GenericRpcHandler]:
-        unary: Any = grpc.unary_unary_rpc_method_handler
-        methods = {
-            "GetVersion": (unary, self._version),
-            "IfrtSession": (grpc.stream_stream_rpc_method_handler, self._session),
-            "HostBufferStore": (grpc.stream_unary_rpc_method_handler, self._store),
-            "HostBufferLookup": (grpc.unary_stream_rpc_method_handler, self._lookup),
-            "HostBufferDelete": (unary, self._delete),
-        }
-        handlers = {}
-        for name, (make_handler, method) in methods.items():
-            stem = "Ifrt" if name == "IfrtSession" else f"Grpc{name}"
-            handlers[name] = make_handler(
-                method,
-                request_deserializer=_type(f"{stem}Request").FromString,
-                response_serializer=_type(f"{stem}Response").SerializeToString,
-            )
-        _, own_service, status = side_channel.STATUS_METHOD.split("/")
-        return [
-            grpc.method_handlers_generic_handler(SERVICE, handlers),
-            grpc.method_handlers_generic_handler(own_service, {status: unary(self._status)}),
-        ]
+    def service(self, call: grpc.HandlerCallDetails) -> Any:
+        """Chooses a call's handler. gRPC spends half as long on one that expects one message."""
+        if call.method == _STORE:
+            metadata = _header(call.invocation_metadata, _STORE_HEADER, _STORE_METADATA)
+            if 0 < metadata.buffer_size <= SMALL_BYTES:
+                return self._small_store
+        elif call.method == _LOOKUP:
+            buffers = (session.handles.buffers for session in self._sessions.values())
+            if not any(each.has_large_downloads for each in buffers):
+                return self._small_lookup
+        return self._handlers.get(call.method)
 
     async def _status(self, request: bytes, context: _Context) -> bytes:
         return json.dumps(self._fleet.describe()).encode()
@@ -107,7 +117,9 @@ class ProtocolServer:
         if len(self._sessions) >= _MAX_SESSIONS:
             reason = f"Byways: {_MAX_SESSIONS} clients are connected, which is the most; try later"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
-        greeting = _header(context, _SESSION_HEADER, "GrpcIfrtSessionMetadata")
+        greeting = _header(
+            context.invocation_metadata(), _SESSION_HEADER, "GrpcIfrtSessionMetadata"
+        )
         asked = greeting.initialization_data.attributes[side_channel.TENANT_KEY].string_value
         secret = 1 + secrets.randbits(62)  # so that nobody guesses their way to its buffers
         session = Session(Client(self._fleet, next(self._client_numbers)), secret, asked)
@@ -122,7 +134,7 @@ class ProtocolServer:
 
     async def _store(self, chunks: AsyncIterable[Message], context: _Context) -> Message:
         """It reads a refused upload to its end, since JAX disconnects if the call itself fails."""
-        metadata = _header(context, _STORE_HEADER, "GrpcHostBufferStoreMetadata")
+        metadata = _header(context.invocation_metadata(), _STORE_HEADER, _STORE_METADATA)
         buffers = (await self._session_of(metadata.session_id, context)).handles.buffers
         refusal = self._refuse_upload(metadata.buffer_size)
         data = bytearray()
@@ -136,6 +148,12 @@ class ProtocolServer:
             buffers.store_upload(metadata.handle, refusal or data)
         return _type("GrpcHostBufferStoreResponse")()
 
+    async def _store_one_chunk(self, chunk: Message, context: _Context) -> Message:
+        async def chunks() -> AsyncIterator[Message]:
+            yield chunk
+
+        return await self._store(chunks(), context)
+
     def _refuse_upload(self, size_bytes: int) -> RequestError | None:
         if size_bytes > (most_bytes := self._fleet.tenancy.max_upload_bytes):
             return RequestError(
@@ -147,16 +165,24 @@ class ProtocolServer:
         return RequestError.of(shortage) if shortage else None
 
     async def _lookup(self, request: Message, context: _Context) -> AsyncIterator[Message]:
-        buffers = (await self._session_of(request.session_id, context)).handles.buffers
-        if (data := buffers.downloads.get(request.handle)) is None:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Byways: no such buffer")
+        data = await self._download(request, context)
         for start in range(0, len(data), _CHUNK_BYTES):
             chunk = bytes(data[start : start + _CHUNK_BYTES])
             yield _type("GrpcHostBufferLookupResponse")(data=chunk)
 
+    async def _lookup_one_chunk(self, request: Message, context: _Context) -> Message:
+        data = await self._download(request, context)
+        return _type("GrpcHostBufferLookupResponse")(data=bytes(data))
+
+    async def _download(self, request: Message, context: _Context) -> memoryview:
+        buffers = (await self._session_of(request.session_id, context)).handles.buffers
+        if (data := buffers.download(request.handle)) is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Byways: no such buffer")
+        return data
+
     async def _delete(self, request: Message, context: _Context) -> Message:
         if session := self._sessions.get(request.session_id):
-            session.handles.buffers.downloads.pop(request.handle, None)
+            session.handles.buffers.withdraw(request.handle)
         return _type("GrpcHostBufferDeleteResponse")()
 
     async def _session_of(self, secret: int, context: _Context) -> Session:
@@ -169,6 +195,13 @@ def _type(name: str) -> Any:
     return message_type(f"ifrt.proxy.{name}")
 
 
-def _header(context: _Context, key: str, type_name: str) -> Message:
-    headers = dict(tuple(context.invocation_metadata() or ()))
-    return _type(type_name).FromString(headers.get(key, b""))
+def _handler(make: Any, method: Any, stem: str) -> Any:
+    return make(
+        method,
+        request_deserializer=_type(f"{stem}Request").FromString,
+        response_serializer=_type(f"{stem}Response").SerializeToString,
+    )
+
+
+def _header(headers: Any, key: str, type_name: str) -> Message:
+    return _type(type_name).FromString(dict(tuple(headers or ())).get(key, b""))
