@@ -49,7 +49,7 @@ controller:
   # What each computation costs its slice's scheduler, which works while the devices compute.
   schedule_us: 1245         # fitted to the Pathways paper
   schedule_us_per_host: 66  # fitted to the Pathways paper
-  # The most nodes in one program graph. null: all that are queued. Only wall time depends on it.
+  # The most instructions in a batch to a host. null: all that are queued. Only wall time depends on it.
   max_batch_nodes: null
 
 # What follows a fault; see docs/failures.md. All are assumed.
@@ -72,7 +72,7 @@ tenants:
 # Compiled programs and their prices, kept between runs.
 cache:
   dir: null                  # null: $XDG_CACHE_HOME/byways, else ~/.cache/byways
-  max_bytes: 2 GiB           # enforced when a fleet starts. 0: no cache
+  max_bytes: 2 GiB           # 0: no cache
 
 # Such as 'slice-down slice=1 at=5s for=90s'. --fault replaces the list.
 faults: []

@@ -14,7 +14,9 @@ def memory_mb(server):
     actors = (p for p in server.children(recursive=True) if p.cmdline()[0].startswith("ray::"))
     named = {f"{p.cmdline()[0][5:].partition('.')[0]} {p.pid}": p for p in actors}
     named = {name: p for name, p in named.items() if name.startswith(("Co", "Ho", "Ne", "Sl"))}
-    return {name: p.memory_full_info().uss / 1e6 for name, p in {"Proxy": server, **named}.items()}
+    return {
+        name: p.memory_full_info().uss / 1e6 for name, p in {"Launcher": server, **named}.items()
+    }
 
 
 def one_connection():

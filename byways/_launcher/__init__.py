@@ -1,1 +1,1 @@
-"""Starts Ray, the fleet, the proxy and the script, and ends them all."""
+"""Starts Ray, the fleet and the script, and ends them all."""

@@ -74,8 +74,11 @@ def run_plugin(plugin: Any, arrays: Sequence[Any]) -> None:
 
 
 def live_objects(client: Any) -> list[Any]:
-    """The client, and all whose destruction would send it a request."""
-    return [client, *client.live_arrays(), *client.live_executables()]
+    """All whose destruction needs a backend's threads, or sends `client` a request."""
+    from jax._src import xla_bridge
+
+    backends = [client, *xla_bridge._backends.values()]
+    return [*backends, *client.live_arrays(), *client.live_executables()]
 
 
 # Of an array: all that reaches its shards.
@@ -93,7 +96,7 @@ _ARRAY_METHODS = (
 def refuse_all_work(refuse: Callable[..., Any]) -> None:
     """Makes JAX call `refuse` in place of computing, compiling, or moving an array."""
     import jax
-    from jax._src import compiler, core, dispatch
+    from jax._src import compiler, core, dispatch, stages
     from jax._src.interpreters import pxla
     from jaxlib import xla_client
 
@@ -102,6 +105,7 @@ def refuse_all_work(refuse: Callable[..., Any]) -> None:
         (core.EvalTrace, "process_primitive"),
         (compiler, "compile_or_get_cached"),
         (pxla.ExecuteReplicated, "__call__"),
+        (stages.Compiled, "__call__"),
         (pxla, "batched_device_put"),
         (pxla, "shard_args"),
         (xla_client, "batched_block_until_ready"),

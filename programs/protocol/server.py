@@ -9,6 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from byways.cluster.errors import ConfigError
 from byways.programs.controller.client import Client
@@ -127,6 +128,9 @@ class ProtocolServer(grpc.GenericRpcHandler):
         self._is_empty.clear()
         try:
             await session.serve(requests, context.write)
+        except DecodeError as error:
+            reason = f"Byways: an error in deserializing a request: {error}"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
         finally:
             del self._sessions[secret]
             if not self._sessions:

@@ -1,7 +1,6 @@
 """One client's stream of requests."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterable, Awaitable, Callable
 
 from byways.cluster.errors import UnsupportedError
@@ -49,6 +48,7 @@ class Session:
         try:
             while (reply := await self._replies.get()) is not None:
                 await send(reply)
+            await reading  # which raises if the stream held what is no request
         finally:
             for task in (reading, *self._unanswered):
                 task.cancel()
@@ -76,10 +76,11 @@ class Session:
         return None
 
     async def _read(self, requests: AsyncIterable[Message]) -> None:
-        with contextlib.suppress(Exception):  # the stream broke, or held what is no request
+        try:
             async for envelope in requests:
                 await self._apply(envelope)
-        self._replies.put_nowait(None)
+        finally:
+            self._replies.put_nowait(None)
 
     async def _apply(self, envelope: Message) -> None:
         kind = (envelope.WhichOneof("request") or "unknown").removesuffix("_request")

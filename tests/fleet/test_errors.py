@@ -1,4 +1,4 @@
-"""What cannot be emulated is refused with a way round it, and the fleet goes on working."""
+"""What cannot be emulated is refused with a workaround, and the fleet goes on working."""
 
 import jax
 import jax.numpy as jnp

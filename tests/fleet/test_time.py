@@ -105,7 +105,7 @@ def test_wait_any_leaves_other_threads_copies_alone(inputs):
         while not stop.wait(0.002):
             copies.append(jax.device_put(slow, slow.sharding, may_alias=False))
 
-    key = jax.device_put(jax.random.key(0), jax.devices()[40])
+    key = jax.device_put(jax.random.key(0), jax.devices()[40]).block_until_ready()
     slow = inputs[0]
     for _ in range(3):
         slow = long_work(slow)

@@ -242,8 +242,8 @@ def test_text_in_a_table_stays_as_written(encoding, written):
     assert row.id == name
 
 
-@given(st.integers(0, 2**40), st.dictionaries(st.text(), st.text() | st.integers(), min_size=1))
-def test_a_call_survives_the_side_channel(serial, call):
-    dims = side_channel.encode_call(serial, call)
+@given(st.dictionaries(st.text(), st.text() | st.integers(), min_size=1))
+def test_a_call_survives_the_side_channel(call):
+    dims = side_channel.encode_call(call)
     assert side_channel.decode_call(dims) == call
     assert all(0 <= dim < 2**63 for dim in dims)
