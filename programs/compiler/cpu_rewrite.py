@@ -36,7 +36,7 @@ _UNSUPPORTED = {
 }
 
 
-def rewrite_for_cpu(module: Any) -> None:
+def rewrite_for_cpu(module: Any, *, tpu_precision: bool = False) -> None:
     main = ir.SymbolTable(module.operation)["main"]
     for name in ("arg_attrs", "res_attrs"):
         if ports := modules.port_attributes(main, name, 0):
