@@ -1,16 +1,13 @@
 """How Byways adapts JAX, pathwaysutils and Orbax. `docs/architecture.md` lists every change."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Callable
-from functools import wraps
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from byways._client import children, connection
+from byways._client import children, connection, orbax_patches
 from byways.programs.compiler import client as xla
 
 _PLATFORMS = "proxy,tpu,cpu"  # the first two are the same client, so jax.devices("tpu") works
@@ -36,7 +33,7 @@ def use_fleet(link: connection.Connection) -> None:
     wrapt.register_post_import_hook(_patch_jax, "jax")
     if is_first:
         wrapt.register_post_import_hook(_patch_manager, "pathwaysutils.elastic.manager")
-        wrapt.register_post_import_hook(_patch_orbax, "orbax.checkpoint")
+        orbax_patches.install()
 
 
 def _patch_jax(jax: Any) -> None:
@@ -78,20 +75,3 @@ def _patch_manager(module: ModuleType) -> None:
 
     module.Manager.start_monitoring = start_monitoring
     module.Manager.available_inactive_slices = property(get_available, set_available)
-
-
-def _patch_orbax(orbax: ModuleType) -> None:
-    """Marks saves and restores, so that they go at the storage's rate and faults find them."""
-    orbax.Checkpointer.restore = _in_storage_span(orbax.Checkpointer.restore, "restore")
-    for checkpointer in (orbax.Checkpointer, orbax.AsyncCheckpointer):
-        checkpointer.save = _in_storage_span(checkpointer.save, "checkpoint")
-
-
-def _in_storage_span(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    @wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        link = connection.current()
-        with link.span(name, None, "begin storage") if link else contextlib.nullcontext():
-            return method(*args, **kwargs)
-
-    return call
