@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import jax
-from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import func, stablehlo
+from jaxlib.mlir.dialects import stablehlo
 
 from byways.cluster.errors import UnsupportedError
-from byways.programs.compiler import modules
-from byways.programs.dtypes import dtype_name, numpy_dtype
+from byways.programs.compiler import editing, modules, pallas_branches
+from byways.programs.compiler.cpu_matmuls import rewrite_matmul
+from byways.programs.compiler.cpu_ragged import rewrite_ragged_all_to_all
 
 # On a host, shards are immutable, row-major and in the one kind of memory that it has.
 _PORT_HINTS = ("mhlo.memory_kind", "mhlo.layout_mode", "tf.aliasing_output", "jax.buffer_donor")
@@ -18,12 +17,8 @@ _IDENTITIES = ("annotate_device_placement", "LayoutConstraint")
 
 _UNSUPPORTED = {
     "tpu_custom_call": (
-        "a Pallas kernel compiled for TPU (tpu_custom_call) cannot run on CPUs; "
-        "pass interpret=True to pallas_call, or run with --shapes-only"
-    ),
-    "ragged_all_to_all": (
-        "jax.lax.ragged_all_to_all cannot run on CPUs; "
-        "pad to a fixed size and use jax.lax.all_to_all, or run with --shapes-only"
+        "a Pallas kernel (tpu_custom_call) that was lowered outside Byways cannot run on CPUs; "
+        "use `byways run`, pass interpret=True to pallas_call, or run with --shapes-only"
     ),
     "CustomSPMDPartitioning": (
         "custom_partitioning calls back into the client while compiling, which the proxy "
@@ -37,19 +32,20 @@ _UNSUPPORTED = {
 
 
 def rewrite_for_cpu(module: Any, *, tpu_precision: bool = False) -> None:
+    """With `tpu_precision`, f32 matmuls lose the digits that they lose on a TPU."""
+    pallas_branches.keep_interpreters(module)
     main = ir.SymbolTable(module.operation)["main"]
-    for name in ("arg_attrs", "res_attrs"):
-        if ports := modules.port_attributes(main, name, 0):
-            kept = [{k: v for k, v in port.items() if k not in _PORT_HINTS} for port in ports]
-            modules.set_port_attributes(main, name, kept)
+    _remove_port_hints(main)
     _replace_token_ports(main)
     for op in modules.all_operations(module):
         if "mhlo.frontend_attributes" in op.attributes and op.name == "func.call":
             del op.attributes["mhlo.frontend_attributes"]  # compute_on("device_host")
         if op.name == "stablehlo.custom_call":
             _rewrite_custom_call(module, op)
+        elif op.name in ("stablehlo.dot_general", "stablehlo.convolution"):
+            rewrite_matmul(op, tpu_precision=tpu_precision)
         elif op.name == "stablehlo.composite" and op.attributes["name"].value == "chlo.ragged_dot":
-            _replace(op, _call(op, op.attributes["decomposition"].value))
+            editing.replace_with_call(op, op.attributes["decomposition"].value, op.operands)
 
 
 def _rewrite_custom_call(module: Any, op: Any) -> None:
@@ -57,31 +53,32 @@ def _rewrite_custom_call(module: Any, op: Any) -> None:
     if target in _UNSUPPORTED:
         raise UnsupportedError(_UNSUPPORTED[target])
     if target in _IDENTITIES:
-        _replace(op, list(op.operands))
-    elif target == "LuDecomposition":
-        _replace(op, _generic_lu(module, op))
+        editing.replace(op, list(op.operands))
+    elif target == "LuDecomposition":  # only the TPU compiler expands it
+        editing.replace_with_function(module, op, linalg._lu_python, op.operands)
+    elif target == "ragged_all_to_all":
+        rewrite_ragged_all_to_all(module, op)
+    elif target == "ApproxTopK":  # XLA then sorts, so the recall is perfect
+        name = modules.backend_config_name(op)
+        config = {named.name: named.attr for named in op.attributes[name]}
+        op.attributes[name] = ir.DictAttr.get(config | {"is_fallback": ir.BoolAttr.get(True)})
+    elif target == "AllocateBuffer":
+        with ir.InsertionPoint(op):
+            buffers = [editing.zeros(type_) for type_ in op.results.types]
+        editing.replace(op, buffers)
 
 
-def _replace(op: Any, replacements: list[Any]) -> None:
-    for result, replacement in zip(op.results, replacements, strict=True):
-        result.replace_all_uses_with(replacement)
-    op.erase()
-
-
-def _generic_lu(module: Any, op: Any) -> list[Any]:
-    """Only the TPU compiler expands this call, so call JAX's own LU in its place."""
-    type_ = op.operands[0].type
-    operand = jax.ShapeDtypeStruct(type_.shape, numpy_dtype(dtype_name(str(type_.element_type))))
-    text = jax.jit(linalg._lu_python).trace(operand).lower(lowering_platforms=("tpu",)).as_text()
-    return _call(op, mlir.merge_mlir_modules(module, "lu", ir.Module.parse(text)))
-
-
-def _call(op: Any, name: str) -> list[Any]:
-    with ir.InsertionPoint(op):
-        call = func.CallOp(
-            list(op.results.types), ir.FlatSymbolRefAttr.get(name), list(op.operands)
-        )
-    return list(call.results)
+def _remove_port_hints(main: Any) -> None:
+    signature = main.attributes["function_type"].value
+    for name, types in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
+        if ports := modules.port_attributes(main, name, 0):
+            kept = [
+                {k: v for k, v in port.items() if k not in _PORT_HINTS}
+                if isinstance(type_, ir.RankedTensorType)
+                else {}  # a token's sharding would not fit the array that replaces it
+                for port, type_ in zip(ports, types, strict=True)
+            ]
+            modules.set_port_attributes(main, name, kept)
 
 
 def _replace_token_ports(main: Any) -> None:

@@ -37,12 +37,20 @@ def partition(module: Any) -> str | None:
         unpartitioned = integer(module.operation, "mhlo.num_partitions", 1) > 1
         unpartitioned = unpartitioned and "devices=[" in str(module)
         return "jax_use_shardy_partitioner is off" if unpartitioned else None
-    _inline_calls(ir.SymbolTable(module.operation), "main", set())
+    inline_calls(module)
     try:
         passmanager.PassManager.parse(_SHARDY_PASSES).run(module.operation)
     except ir.MLIRError as error:
         return f"Shardy failed: {str(error)[:200]}"
     return None
+
+
+def remove_unused_functions(module: Any) -> None:
+    passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+
+
+def inline_calls(module: Any) -> None:
+    _inline_calls(ir.SymbolTable(module.operation), "main", set())
 
 
 def _inline_calls(symbols: Any, name: str, done: set[str]) -> None:
@@ -84,6 +92,17 @@ def all_operations(root: Any) -> list[Any]:
 
 def integer(op: Any, name: str, default: int = 0) -> int:
     return int(op.attributes[name].value) if name in op.attributes else default
+
+
+def backend_config_name(custom_call: Any) -> str:
+    """A dictionary of settings has either name, depending on the call's API version."""
+    is_legacy = "mhlo.backend_config" in custom_call.attributes
+    return "mhlo.backend_config" if is_legacy else "backend_config"
+
+
+def is_complex_constant(op: Any) -> bool:
+    """MLIR's bindings raise on any look at the value of one."""
+    return op.name.endswith(".constant") and isinstance(op.result.type.element_type, ir.ComplexType)
 
 
 def port_attributes(function: Any, name: str, count: int) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
-from byways.programs.compiler import modules
+from byways.programs.compiler import editing, modules
 from byways.programs.cost.ir import Op, Program, Tensor
 from byways.programs.cost.kinds import COLLECTIVES, ELEMENTWISE
 
@@ -26,6 +26,7 @@ def single_shard_code(module: Any, program: Program) -> bytes | None:
         or not all(map(_is_shard_blind, program.body.walk()))
         or any(op.name == "stablehlo.custom_call" for op in ops)
         or any(op.name.startswith("sdy.") and op.name not in _SHARDY_OPS for op in ops)
+        or any(map(modules.is_complex_constant, ops))
         or any(map(_is_irregular, _all_shardings(ops)))
     ):
         return None
@@ -111,6 +112,4 @@ def _remove_shardy_op(op: Any) -> None:
         replacements = list(terminator.operands)
         for inner in body:
             inner.move_before(op)
-    for result, replacement in zip(op.results, replacements, strict=True):
-        result.replace_all_uses_with(replacement)
-    op.erase()
+    editing.replace(op, replacements)

@@ -1,6 +1,8 @@
 """Reads a partitioned module into `cost.ir`."""
 
+import contextlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +12,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
 from byways.cluster.errors import UnsupportedError
-from byways.programs.compiler import modules
+from byways.programs.compiler import modules, mosaic, pallas_branches
+from byways.programs.compiler.cpu_matmuls import f32_passes, uses_mxu
 from byways.programs.cost.ir import Axis, Block, Op, Port, Program, Tensor, groups_along
-from byways.programs.cost.pallas import PallasCost, declared_cost, splash_cost
+from byways.programs.cost.kinds import MATMULS
+from byways.programs.cost.pallas import declared_cost, splash_cost
 from byways.programs.dtypes import TOKEN, dtype_name
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
@@ -43,6 +47,7 @@ _Scope = dict[Any, Tensor]  # by MLIR value
 
 def read_program(module: Any) -> Program:
     """Partitions `module` in place, and reads it."""
+    pallas_branches.keep_kernels(module)
     problem = modules.partition(module)
     caveats = []
     if problem:
@@ -70,22 +75,27 @@ class _Reader:
         signature = main.attributes["function_type"].value
         arguments = self._ports(main, "arg_attrs", signature.inputs)
         results = self._ports(main, "res_attrs", signature.results)
+        reused = _reused_arguments(main, arguments, results)
         names = (_ARGUMENT_NAME.match(str(a.location)) for a in main.regions[0].blocks[0].arguments)
         arguments = tuple(
-            replace(port, name=name[1] if name else "")
-            for port, name in zip(arguments, names, strict=True)
+            replace(port, name=name[1] if name else "", donated=index in reused)
+            for index, (port, name) in enumerate(zip(arguments, names, strict=True))
         )
-        body = self._block(main.regions[0].blocks[0], [port.tensor for port in arguments], {})
         attributes = self._module.operation.attributes
         name = attributes["sym_name"].value if "sym_name" in attributes else "main"
-        return Program(
+        program = Program(
             name=name,
             devices=self._devices,
             arguments=arguments,
             results=results,
-            body=body,
+            body=Block((), (), ()),
             caveats=caveats,
         )
+        try:
+            body = self._block(main.regions[0].blocks[0], [port.tensor for port in arguments], {})
+        except Exception as error:  # a gap in the reader must not stop a program that can run
+            return program.without_body(error)
+        return replace(program, body=body)
 
     def _ports(self, main: Any, name: str, types: Sequence[Any]) -> tuple[Port, ...]:
         ports = []
@@ -95,8 +105,7 @@ class _Reader:
             if layout := _LAYOUT.match(str(port.get("mhlo.layout_mode"))):
                 order = tuple(map(int, layout[1].split(",")))
             memory = port["mhlo.memory_kind"].value if "mhlo.memory_kind" in port else "device"
-            donated = "tf.aliasing_output" in port or "jax.buffer_donor" in port
-            ports.append(Port(tensor, memory_kind=memory, donated=donated, minor_to_major=order))
+            ports.append(Port(tensor, memory_kind=memory, donated=False, minor_to_major=order))
         return tuple(ports)
 
     def _tensor(self, type_: Any, sharding: Any) -> Tensor:
@@ -114,8 +123,10 @@ class _Reader:
         ops: list[Op] = []
         seen_outside = self._seen
         self._seen = {}
-        results = self._inline(block, arguments, outer, ops)
-        self._seen = seen_outside
+        try:
+            results = self._inline(block, arguments, outer, ops)
+        finally:
+            self._seen = seen_outside
         return Block(tuple(arguments), tuple(ops), results)
 
     def _inline(
@@ -145,9 +156,13 @@ class _Reader:
         outputs = tuple(map(self._tensor, op.results.types, modules.result_shardings(op)))
         if name in ("sdy.manual_computation", "sdy.named_computation"):
             return self._inline_region(op, inputs, outputs, scope, ops)
-        read = self._plain_op(op, name.partition(".")[2], inputs, outputs, scope)
-        if not read.blocks and read.kind != "custom_call":  # XLA computes the same thing only once
-            key = (name, inputs, _settings(op))
+        try:
+            read = self._plain_op(op, name.partition(".")[2], inputs, outputs, scope)
+            key = None if read.blocks or read.kind == "custom_call" else (inputs, _settings(op))
+        except Exception:  # the price then lists it, as it does any call that it does not know
+            read = Op("custom_call", inputs, outputs, {"target": name}, source=self._source(op))
+            key = None
+        if key is not None:  # XLA computes the same thing only once
             if key in self._seen:
                 return self._seen[key]
             self._seen[key] = read.outputs
@@ -173,10 +188,16 @@ class _Reader:
             blocks = tuple(self._block(region.blocks[0], carried, scope) for region in op.regions)
         elif kind == "custom_call":
             kind = _custom_call_kind(attributes)
-            if (cost := _pallas_cost(op, inputs, outputs)) is not None:
-                attributes["pallas_cost"] = cost
+            if kind == "ragged_all_to_all":
+                config = op.attributes[modules.backend_config_name(op)]
+                attributes["groups"] = self._replica_groups(config["replica_groups"])
+            elif attributes["target"] == "tpu_custom_call":
+                attributes |= _pallas_attributes(op, inputs, outputs)
+        elif kind in MATMULS and uses_mxu(op):
+            attributes["f32_passes"] = f32_passes(op)
+            attributes["has_algorithm"] = "algorithm" in op.attributes
         elif kind == "dot_general":
-            kind = _dot_kind(attributes, inputs)
+            kind = "reduce" if attributes["contracting"] else "multiply"
         return Op(kind, inputs, outputs, attributes, blocks, source=self._source(op))
 
     def _inline_region(
@@ -205,7 +226,8 @@ class _Reader:
     def _attributes(self, op: Any, kind: str) -> dict[str, Any]:
         kept: dict[str, Any] = {}
         for name in op.attributes:
-            kept |= self._attribute(op, kind, name)
+            if name != "value":  # a constant's, which the bindings cannot always give
+                kept |= self._attribute(op, kind, name)
         return kept
 
     def _attribute(self, op: Any, kind: str, name: str) -> dict[str, Any]:
@@ -229,8 +251,6 @@ class _Reader:
                 return {"direction": stablehlo.ComparisonDirectionAttr(value).value}
             case "mhlo.frontend_attributes" if "_xla_buffer_placement" in value:
                 return {"placement": value["_xla_buffer_placement"].value}
-            case "precision_config" if kind != "ragged_dot":
-                return {"precision": stablehlo.PrecisionAttr(value[0]).value}
             case "dot_dimension_numbers":
                 return _dot_dimensions(value)
             case "dimension_numbers" if kind == "convolution":
@@ -266,9 +286,29 @@ class _Reader:
 
 def _settings(op: Any) -> tuple[Any, ...]:
     """All that an operation's results depend on, besides its name and its inputs."""
+    if modules.is_complex_constant(op):
+        return (op,)
     combiner = tuple(inner.name for region in op.regions for inner in region.blocks[0].operations)
     attributes = op.attributes
-    return (combiner, *(attributes[name] for name in attributes), *op.results.types)
+    return (op.name, combiner, *(attributes[name] for name in attributes), *op.results.types)
+
+
+def _reused_arguments(main: Any, arguments: Sequence[Port], results: Sequence[Port]) -> set[int]:
+    """JAX pairs some donated arguments with results. XLA pairs the rest by their shards' sizes."""
+
+    def room(port: Port) -> tuple[str, int]:
+        return port.memory_kind, port.tensor.size_bytes
+
+    ports = list(enumerate(modules.port_attributes(main, "arg_attrs", len(arguments))))
+    aliases = {i: p["tf.aliasing_output"].value for i, p in ports if "tf.aliasing_output" in p}
+    taken = set(aliases.values())
+    spare = Counter(room(port) for index, port in enumerate(results) if index not in taken)
+    reused = set(aliases)
+    for index, port in ports:
+        if "jax.buffer_donor" in port and spare[room(arguments[index])]:
+            spare[room(arguments[index])] -= 1
+            reused.add(index)
+    return reused
 
 
 def _dot_dimensions(attribute: Any) -> dict[str, Any]:
@@ -289,25 +329,17 @@ def _convolution_dimensions(attribute: Any, kernel_shape: Sequence[int]) -> dict
     }
 
 
-def _pallas_cost(op: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> PallasCost | None:
-    attributes = op.attributes
-    if "backend_config" in attributes and isinstance(attributes["backend_config"], ir.StringAttr):
-        declared = declared_cost(attributes["backend_config"].value_bytes.decode("latin-1"))
-        if declared is not None:
-            return declared
-    if "kernel_name" in attributes:
-        return splash_cost(attributes["kernel_name"].value, inputs, outputs)
-    return None
-
-
-def _dot_kind(attributes: dict[str, Any], inputs: tuple[Tensor, ...]) -> str:
-    """An einsum that is only a product, or a sum of products, does not use the MXU."""
-    if not attributes["contracting"]:
-        return "multiply"
-    shared_rank = len(attributes["contracting"]) + len(attributes["batching"])
-    if all(len(operand.shape) == shared_rank for operand in inputs):
-        return "reduce"
-    return "dot_general"
+def _pallas_attributes(
+    op: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> dict[str, Any]:
+    config = op.attributes["backend_config"].value_bytes.decode("latin-1")
+    name = op.attributes["kernel_name"].value if "kernel_name" in op.attributes else ""
+    attributes: dict[str, Any] = {}
+    if cost := declared_cost(config) or splash_cost(name, inputs, outputs):
+        attributes["pallas_cost"] = cost
+    with contextlib.suppress(ir.MLIRError, KeyError, ValueError):  # from another version of Mosaic
+        attributes["kernel"] = mosaic.read_kernel(name, config, (*inputs, *outputs))
+    return attributes
 
 
 def _custom_call_kind(attributes: dict[str, Any]) -> str:
@@ -315,7 +347,7 @@ def _custom_call_kind(attributes: dict[str, Any]) -> str:
     match attributes["target"]:
         case "annotate_device_placement":
             return "to_host" if "host" in attributes["placement"] else "to_device"
-        case "ragged_all_to_all" if "groups" in attributes:
+        case "ragged_all_to_all":
             return "ragged_all_to_all"
         case "AllocateBuffer":
             return "constant"

@@ -1,8 +1,9 @@
 """A partitioned program as plain data: what one device does, with calls inlined."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import numpy as np
 from byways.cluster.topology import Ints
 from byways.programs.dtypes import size_bytes
 from byways.programs.tiling import Shape, Tiling
+
+_HOST_CALLBACK = re.compile(r"xla_ffi_\w*python_cpu_callback")
 
 
 class Axis(NamedTuple):
@@ -83,6 +86,10 @@ class Op:
         name: str = self.attributes.get("target", self.kind)
         return name
 
+    @property
+    def is_host_callback(self) -> bool:
+        return _HOST_CALLBACK.fullmatch(self.name) is not None
+
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
         """Its inputs, and then the outer values that its blocks use."""
@@ -123,7 +130,7 @@ class Port:
 
     tensor: Tensor
     memory_kind: str
-    donated: bool
+    donated: bool  # and a result reuses it; any other argument stays alive
     minor_to_major: Shape
     name: str = ""
 
@@ -142,6 +149,19 @@ class Program:
     results: tuple[Port, ...]
     body: Block
     caveats: tuple[str, ...] = ()  # what could not be read, and so goes unpriced
+
+    def without_body(self, error: Exception) -> "Program":
+        """The same signature around one opaque operation, for a body that `error` came from."""
+        arguments = tuple(port.tensor for port in self.arguments)
+        results = tuple(port.tensor for port in self.results)
+        whole = Op("custom_call", arguments, results, {"target": f"all of {self.name}"})
+        caveat = f"the operations of {self.name}, because of {describe(error)}"
+        body = Block(arguments, (whole,), results)
+        return replace(self, body=body, caveats=(*self.caveats, caveat))
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:200]}"
 
 
 def groups_along(axes: tuple[Axis, ...], devices: int) -> Ints:

@@ -8,7 +8,6 @@ from byways.cluster.chips import SUBLANES, Chip
 from byways.programs.cost.ir import Op
 from byways.programs.dtypes import bits
 
-_F32_PASSES = {"HIGH": 3, "HIGHEST": 6}  # published: bf16 passes for an f32 matmul, by precision
 _COMPLEX_PASSES = 3  # real products in a complex one
 _ACCUMULATOR_BYTES = 4
 
@@ -66,7 +65,7 @@ def matmul_of(op: Op) -> Matmul:
     dtype = max(op.inputs[0].dtype, op.inputs[1].dtype, key=bits)
     passes = 1
     if bits(dtype) > 16:
-        passes = _F32_PASSES.get(op.attributes.get("precision", ""), 1)
+        passes = op.attributes["f32_passes"]
     if "complex" in dtype:
         passes *= _COMPLEX_PASSES
     return _READERS[op.kind](op, dtype, passes)

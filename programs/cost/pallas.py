@@ -6,10 +6,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from byways.programs.cost.ir import Tensor
+from byways.programs.dtypes import size_bytes
+from byways.programs.tiling import Shape
 
 _COST_ESTIMATE = re.compile(r'"cost_estimate": *(\{[^}]*\})')
 _SPLASH_NAME = re.compile(r"splash_m[hq]a_(fwd|dq|dkv)")
 _SPLASH_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4}  # for each block of scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelBuffer:
+    """A block of an operand, or scratch, that a Pallas kernel keeps in VMEM."""
+
+    dtype: str
+    shape: Shape
+    copies: int  # two, if the next block is fetched while this one is in use
+
+    @property
+    def size_bytes(self) -> int:
+        return self.copies * size_bytes(self.dtype, self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PallasKernel:
+    """A Pallas kernel, as the TPU compiler gets it."""
+
+    name: str
+    grid: tuple[int | None, ...]  # None where the program computes the size
+    vmem_buffers: tuple[KernelBuffer, ...]
+    body: bytes  # the Mosaic module with its index maps, as MLIR bytecode
 
 
 @dataclass(frozen=True, kw_only=True)

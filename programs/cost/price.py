@@ -12,7 +12,7 @@ from byways.programs.cost import loops
 from byways.programs.cost.collectives import Collectives
 from byways.programs.cost.fused import Fused
 from byways.programs.cost.fusion import Kernel, Plan
-from byways.programs.cost.ir import Op, Program
+from byways.programs.cost.ir import Op, Program, describe
 from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, OFFLOADS, UPDATES
 from byways.programs.cost.memory import Memory
 from byways.programs.cost.overlap import CORE, FREE_STAGE, Medium, Stage, prefetch, waits_of
@@ -96,7 +96,12 @@ _AMOUNTS = [amount.name for amount in fields(_Totals) if amount.type is float]
 
 def price_program(program: Program, devices: Devices, links: Links) -> Price:
     """The price of one run of `program` on `devices`, given the state of the links."""
-    return price_fused(Fused(program, links.fleet.chip), Collectives(devices, links.fleet), links)
+    chip = links.fleet.chip
+    collectives = Collectives(devices, links.fleet)
+    try:
+        return price_fused(Fused(program, chip), collectives, links)
+    except Exception as error:  # a gap in the model must not stop a program that can run
+        return price_fused(Fused(program.without_body(error), chip), collectives, links)
 
 
 def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
@@ -171,7 +176,7 @@ class _Pricer:
         """The totals for `trips` runs of a block, one after another."""
         known = loops.fold_all(plan.block.ops, outer)
         one_trip = _Totals()
-        stages = [self._kernel(kernel, plan, known, one_trip) for kernel in plan.kernels]
+        stages = [self._stages(kernel, plan, known, one_trip) for kernel in plan.kernels]
         one_trip.memory_seconds -= prefetch(stages, trips, self._prefetch_limit_seconds)
         total = _Totals()
         total.add(one_trip, trips)
@@ -201,6 +206,16 @@ class _Pricer:
 
         total.ici_seconds += interference_seconds("ici")
         total.host_seconds += interference_seconds("host")
+
+    def _stages(
+        self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals
+    ) -> list[Stage]:
+        try:
+            return self._kernel(kernel, plan, known, total)
+        except Exception as error:  # a gap in the model must not stop a program that can run
+            main = kernel.matmul or kernel.root
+            self.unpriced.append(_at(main, f"{main.name}, because of {describe(error)}"))
+            return [FREE_STAGE]
 
     def _kernel(
         self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals
@@ -282,6 +297,8 @@ class _Pricer:
 
     def _is_free(self, kernel: Kernel) -> bool:
         root = kernel.root
+        if root.is_host_callback:  # the controller charges each call as it happens
+            return True
         if kernel.is_view or root.kind in FREE or kernel in self._fused.merged_updates:
             return True
         if all(op.kind in GENERATORS or op.kind == "broadcast_in_dim" for op in kernel.ops):
