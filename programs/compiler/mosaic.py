@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
+from jax._src.lib import tpu
 from jaxlib.mlir import ir
 
 from byways.programs.cost.ir import Tensor
@@ -20,6 +21,7 @@ def read_kernel(name: str, backend_config: str, arrays: Sequence[Tensor]) -> Pal
     """`arrays` are the call's inputs and then its outputs."""
     body = base64.b64decode(json.loads(backend_config)["custom_call_config"]["body"])
     with mlir.make_ir_context() as context:
+        tpu.register_dialect(context)
         context.allow_unregistered_dialects = True  # its operations are in a versioned dialect
         module = ir.Module.parse(body)
         main = module.body.operations[0].attributes
