@@ -81,8 +81,8 @@ class Controller:
         cast(Handle, address.mailbox).prefer_latency()
         self._call(lambda: self.state.add_host(address, replaces_because))
 
-    def complete(self, completions: Sequence[do.Completion]) -> None:
-        self._loop.call_soon_threadsafe(self.state.hosts.complete, completions)
+    def report(self, reports: Sequence[do.Report]) -> None:
+        self._loop.call_soon_threadsafe(self.state.hosts.take_reports, reports)
 
     def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -41,8 +41,8 @@ class Host:
     def stop(self) -> None:
         self.worker.stop()
 
-    def _report(self, completions: list[do.Completion]) -> None:
+    def _report(self, reports: list[do.Report]) -> None:
         if not self._has_reported:  # by now, the controller is surely up
             self._has_reported = True
             self._controller.prefer_latency()
-        self._controller.tell("complete", completions)
+        self._controller.tell("report", reports)

@@ -24,6 +24,7 @@ def start(
     config: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     shapes_only: bool = False,
+    strict: bool = False,
     embedded: bool = False,
     server: str | None = None,
     exclusive: bool | None = None,
@@ -40,6 +41,7 @@ def start(
         config: A configuration file. The default is ./ray_config.yaml, if there is one.
         out: A folder for the results, which are complete when the fleet ends.
         shapes_only: Time large computations without computing them.
+        strict: Refuse what a TPU would refuse, and multiply f32 in bf16 as it does.
         embedded: Keep the whole fleet in one process, with no Ray. It starts sooner.
         server: HOST:PORT of `byways serve`. This process is then its tenant until it ends.
         exclusive: With `server`, queue for slices that nobody else uses.
@@ -55,13 +57,14 @@ def start(
             config=config,
             out=out,
             shapes_only=bool(shapes_only),
+            strict=bool(strict),
             embedded=bool(embedded),
         )
         background.start(request)
-    elif server is None or config or out or shapes_only or embedded:
+    elif server is None or config or out or shapes_only or strict or embedded:
         raise ConfigError(
-            "exclusive and weight need a server; config, out, shapes_only and embedded go to "
-            "`byways serve`"
+            "exclusive and weight need a server; config, out, shapes_only, strict and embedded go "
+            "to `byways serve`"
         )
     else:
         asked = TenantRequest(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import simpy
 
 OWNER = 0  # the tenant that is the launcher, and under `byways run` the script too
-ON_CPU = "cpu"  # the memory kind of an array on the CPU devices beside its TPU devices
+ON_CPU = "cpu "  # starts the memory kind of an array on the CPU devices beside its TPU devices
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class ArraySpec:
     @property
     def in_host_memory(self) -> bool:
         return self.memory_kind != "device"
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.memory_kind.startswith(ON_CPU)
 
     @property
     def shard_bytes(self) -> int:
@@ -183,6 +187,14 @@ class Read:
 
 
 @dataclass(frozen=True, slots=True)
+class Callbacks:
+    """The program that has just ended made these round trips to the client."""
+
+    round_trips: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Sleep:
     """The client lets time pass, and then reads its clock."""
 
@@ -217,7 +229,20 @@ class Drain:
     """The run is over: the timeline plays out all that was dispatched."""
 
 
-Node = Compute | Transfer | Upload | Wait | WaitAny | Read | Sleep | Mark | Inject | Restart | Drain
+Node = (
+    Compute
+    | Transfer
+    | Upload
+    | Wait
+    | WaitAny
+    | Read
+    | Callbacks
+    | Sleep
+    | Mark
+    | Inject
+    | Restart
+    | Drain
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from byways.programs.compiler.cache import Lookup
 from byways.programs.cost.capacity import Verdict
 from byways.programs.cost.price import Price
+from byways.programs.cost.refusals import Refusal
 from byways.programs.timeline.events import Event
 
 
@@ -46,6 +47,36 @@ class Unpriced:
 
 
 @dataclass(frozen=True)
+class Assumed:
+    """A price rests on a guess."""
+
+    note: str
+
+
+@dataclass(frozen=True)
+class WouldFail:
+    """Real TPUs would refuse this program."""
+
+    program: str
+    refusal: Refusal
+
+
+@dataclass(frozen=True)
+class ExactMatmuls:
+    """A program multiplied in f32 on these source lines, where a TPU would round to bf16."""
+
+    program: str
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unrepeatable:
+    """Wall time has entered the timeline."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class InjectedFault:
     """The script added a fault, which may or may not go on to strike."""
 
@@ -66,7 +97,9 @@ class Notice:
     text: str
 
 
-Entry = Event | Compilation | HbmWarning | Unpriced | InjectedFault | ReplacedHost | Notice
+Entry = (Event | Compilation | InjectedFault | ReplacedHost | Notice) | (
+    HbmWarning | Unpriced | Assumed | WouldFail | ExactMatmuls | Unrepeatable
+)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,9 @@ Fault = Annotated[
 ShapesOnly = Annotated[
     bool, typer.Option("--shapes-only", help="Time large computations without computing them.")
 ]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Refuse what a TPU would, and multiply f32 as it does.")
+]
 Embedded = Annotated[
     bool, typer.Option("--embedded", help="Keep the fleet in one process, with no Ray.")
 ]

@@ -44,6 +44,7 @@ def compare(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    strict: option.Strict = False,
     embedded: option.Embedded = False,
     as_json: option.Json = False,
 ) -> None:
@@ -75,7 +76,9 @@ def compare(
             case = Case(
                 folder_name=f"case-{len(cases)}",
                 script=replace(program, arguments=(*given, *words)),
-                options=FleetOptions(chosen, shapes_only=shapes_only, embedded=embedded),
+                options=FleetOptions(
+                    chosen, shapes_only=shapes_only, strict=strict, embedded=embedded
+                ),
             )
             cases.append(case)
     folder = option.results_folder(out, results.comparison_names(len(cases)))

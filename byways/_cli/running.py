@@ -32,6 +32,7 @@ def run(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    strict: option.Strict = False,
     embedded: option.Embedded = False,
     wall_clock: option.WallClock = False,
     server: Annotated[
@@ -56,12 +57,14 @@ def run(
     if server is None:
         if exclusive or weight is not None:
             raise ConfigError("--exclusive and --weight are for tenants; pass --server too")
-        options = FleetOptions(chosen, shapes_only=shapes_only, embedded=embedded, out=out)
+        options = FleetOptions(
+            chosen, shapes_only=shapes_only, strict=strict, embedded=embedded, out=out
+        )
         _launch(program, options, flags.seeds)
-    elif config or out or assignments or fault or shapes_only or embedded or flags.seeds:
+    elif config or out or assignments or fault or shapes_only or strict or embedded or flags.seeds:
         raise ConfigError(
             "with --server, the fleet is the service's: pass --config, --set, --fault, --out, "
-            "--shapes-only and --embedded to `byways serve`"
+            "--shapes-only, --strict and --embedded to `byways serve`"
         )
     else:
         request = TenantRequest(
@@ -84,6 +87,7 @@ def demo(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    strict: option.Strict = False,
     embedded: option.Embedded = False,
     wall_clock: option.WallClock = False,
 ) -> None:
@@ -100,7 +104,9 @@ def demo(
         arguments=tuple(arguments or ()),
         wall_clock=wall_clock,
     )
-    options = FleetOptions(chosen, shapes_only=shapes_only, embedded=embedded, out=out)
+    options = FleetOptions(
+        chosen, shapes_only=shapes_only, strict=strict, embedded=embedded, out=out
+    )
     _launch(program, options, flags.seeds)
 
 

@@ -32,6 +32,7 @@ def serve(
     assignments: option.Set = None,
     fault: option.Fault = None,
     shapes_only: option.ShapesOnly = False,
+    strict: option.Strict = False,
     embedded: option.Embedded = False,
 ) -> None:
     """Keep a fleet running for any stock JAX process to use, until Ctrl-C."""
@@ -43,6 +44,7 @@ def serve(
     options = FleetOptions(
         config=flags.load(),
         shapes_only=shapes_only,
+        strict=strict,
         embedded=embedded,
         out=out and prepare_folder(out, "--out"),
     )

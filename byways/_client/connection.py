@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+from byways._client.callbacks import CallbackServer
 from byways.programs.compiler import client as xla
 from byways.programs.protocol import side_channel
 
@@ -25,6 +26,7 @@ class Endpoint:
     target: str  # grpc://HOST:PORT
     tpu: str
     slices: int
+    shapes_only: bool
     tenant_request_json: str | None = None  # what a tenant asks of `byways serve`
 
 
@@ -39,6 +41,7 @@ class Connection:
         self._span_keys = itertools.count()
         self._connecting = threading.Lock()
         self._naming = threading.Lock()
+        self._callbacks: CallbackServer | None = None
         self._naming_plugins: dict[int, Any] = {}  # by the number of shards that they take
 
     def client(self) -> Any:
@@ -47,6 +50,13 @@ class Connection:
                 self.open_client = self._connect()
                 self._device = self.open_client.devices()[0]
             return self.open_client
+
+    @property
+    def callbacks(self) -> CallbackServer:
+        with self._connecting:
+            if self._callbacks is None:
+                self._callbacks = CallbackServer(self.endpoint.target)
+            return self._callbacks
 
     def wait_any(self, groups: Sequence[list[Any]]) -> int:
         with self._naming:

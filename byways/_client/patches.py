@@ -2,15 +2,21 @@
 
 import os
 import sys
+from collections.abc import Callable, Sequence
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
 from byways._client import children, connection, orbax_patches
+from byways._client.callbacks import CallbackServer
+from byways.programs.callback_messages import CallbackSite, CallbackTable
+from byways.programs.compiler import callback_lowering, pallas_lowering
 from byways.programs.compiler import client as xla
 
 _PLATFORMS = "proxy,tpu,cpu"  # the first two are the same client, so jax.devices("tpu") works
+_OWN_PARTITIONING = "custom_partitioning's function is partitioned by Shardy, not by its own rules"
 
 
 def use_fleet(link: connection.Connection) -> None:
@@ -43,7 +49,53 @@ def _patch_jax(jax: Any) -> None:
     xla.register_backend("tpu", link.client)
     jax.config.update("jax_enable_compilation_cache", val=False)  # the client cannot serialize
     jax.distributed.initialize = lambda *args, **kwargs: None  # one client drives every host
+    pallas_lowering.install(
+        shapes_only=link.endpoint.shapes_only, uncharged_callbacks=callback_lowering.uncharged
+    )
+    _patch_jax_once()
+
+
+@cache
+def _patch_jax_once() -> None:
+    """These follow whichever fleet the process has."""
     xla.array_class().is_ready = _wait_until_ready
+    real_memory_stats = xla.device_class().memory_stats
+
+    def memory_stats(device: Any) -> Any:
+        link = connection.current()
+        if link is None or device.client is not link.open_client:
+            return real_memory_stats(device)
+        is_tpu = device.device_kind != "cpu"
+        return link.call(kind="memory_stats", device=device.id) if is_tpu else None
+
+    xla.device_class().memory_stats = memory_stats
+    callback_lowering.install(_CallbackHost())
+    xla.inline_custom_partitioning(on_use=lambda: _tell(kind="assumed", note=_OWN_PARTITIONING))
+
+
+class _CallbackHost:
+    """Gives JAX's callbacks to the fleet that this process has now."""
+
+    def is_fleet(self, backend: Any) -> bool:
+        link = connection.current()
+        return link is not None and backend is link.open_client
+
+    def register(self, functions: Sequence[Any], sites: Sequence[CallbackSite]) -> CallbackTable:
+        return self._server().register(functions, sites)
+
+    def hold_caller(self, wait_for_run: Callable[[], object]) -> None:
+        if not self._server().hold_caller(wait_for_run):
+            _tell(kind="unrepeatable", reason="the script went on while a slow callback ran")
+
+    def _server(self) -> CallbackServer:
+        link = connection.current()
+        assert link is not None
+        return link.callbacks
+
+
+def _tell(**call: Any) -> None:
+    if link := connection.current():
+        link.call(**call)
 
 
 def _wait_until_ready(array: Any) -> bool:

@@ -41,6 +41,7 @@ class StartRequest:
     config: str | os.PathLike[str] | None
     out: str | os.PathLike[str] | None
     shapes_only: bool
+    strict: bool
     embedded: bool
 
 
@@ -69,7 +70,14 @@ class _FleetProcess:
             self._end()
             raise
         chosen = options.config.fleet
-        self.link = Connection(Endpoint(answer["target"], tpu=chosen.tpu, slices=chosen.slices))
+        self.link = Connection(
+            Endpoint(
+                answer["target"],
+                tpu=chosen.tpu,
+                slices=chosen.slices,
+                shapes_only=options.shapes_only,
+            )
+        )
         atexit.register(self.stop)
 
     def stop(self) -> None:
@@ -114,6 +122,7 @@ def start(request: StartRequest) -> None:
     options = FleetOptions(
         config=config,
         shapes_only=request.shapes_only,
+        strict=request.strict,
         embedded=request.embedded,
         out=_path(request.out),
     )

@@ -34,6 +34,7 @@ class FleetOptions:
 
     config: Config
     shapes_only: bool = False
+    strict: bool = False
     embedded: bool = False
     out: Path | None = None
 
@@ -124,6 +125,7 @@ def running_fleet(
         config=config,
         cache=open_cache(config.cache),
         shapes_only=options.shapes_only,
+        strict=options.strict,
         is_shared=serve_at is not None,
     )
     recorder = Recorder(config, shapes_only=options.shapes_only, out=options.out)

@@ -19,7 +19,7 @@ from byways._launcher.ray_runtime import connected_ray, joining_environment
 from byways._report import folder as results
 from byways.cluster.errors import BywaysError, FleetError
 
-_FLAGS_WITH_NO_VALUE = ("-m", "--shapes-only", "--wall-clock", "--embedded")
+_FLAGS_WITH_NO_VALUE = ("-m", "--shapes-only", "--wall-clock", "--embedded", "--strict")
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,7 @@ def _run_case(case: Case, environment: Mapping[str, str], working_folder: str) -
 def _arguments(case: Case) -> list[str]:
     flags = {
         "--shapes-only": case.options.shapes_only,
+        "--strict": case.options.strict,
         "--embedded": case.options.embedded,
         "--wall-clock": case.script.wall_clock,
         "-m": case.script.is_module,

@@ -46,5 +46,6 @@ def tenant_endpoint(server: str, tpu: str | None, request: TenantRequest) -> End
         target=f"grpc://{server.removeprefix('grpc://')}",
         tpu=status["tpu"],
         slices=request.slices or status["slices"],
+        shapes_only=status["shapes_only"],
         tenant_request_json=json.dumps(asdict(named)),
     )

@@ -143,7 +143,12 @@ def _run_script(
     script: Script, fleet: RunningFleet, environment: Mapping[str, str], signals: _Signals
 ) -> int:
     chosen = fleet.options.config.fleet
-    endpoint = Endpoint(target=fleet.target, tpu=chosen.tpu, slices=chosen.slices)
+    endpoint = Endpoint(
+        target=fleet.target,
+        tpu=chosen.tpu,
+        slices=chosen.slices,
+        shapes_only=fleet.options.shapes_only,
+    )
     lifeline, held_end = os.pipe()
     command = Launch(endpoint=endpoint, script=script, lifeline=lifeline).command()
     process = subprocess.Popen(command, env=environment, pass_fds=[lifeline])

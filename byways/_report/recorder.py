@@ -45,6 +45,8 @@ class Recorder:
         self._compiles = Compiles()
         self._faults = FaultLog(config.faults)
         self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
+        self._would_fail: dict[journal.WouldFail, None] = {}
+        self._exact_matmuls: dict[str, None] = {}  # by source line
         self._hbm_peak_bytes = (0,) * config.fleet.slices
         self._skipped_runs = 0
         self._zero_reads = 0
@@ -81,6 +83,14 @@ class Recorder:
                 self._hbm_warnings.setdefault((entry.name, entry.verdict), entry.reason)
             case journal.Unpriced():
                 self._compiles.unpriced.add(entry.note)
+            case journal.Assumed():
+                self._compiles.assumed.add(entry.note)
+            case journal.WouldFail():
+                self._would_fail[entry] = None
+            case journal.ExactMatmuls():
+                self._exact_matmuls.update(dict.fromkeys(s or entry.program for s in entry.sources))
+            case journal.Unrepeatable():
+                self._faults.unrepeatable_reasons.add(entry.reason)
             case journal.InjectedFault():
                 self._faults.expect(entry.text)
             case journal.ReplacedHost():
@@ -122,6 +132,11 @@ class Recorder:
                 {"verdict": verdict, "reason": reason}
                 for (_, verdict), reason in self._hbm_warnings.items()
             ],
+            "would_fail_on_tpu": [
+                {"program": entry.program, **dataclasses.asdict(entry.refusal)}
+                for entry in self._would_fail
+            ],
+            "f32_matmuls": list(self._exact_matmuls),
             "shapes_only": self._shapes_only,
             "skipped_runs": self._skipped_runs,
             "zero_reads": self._zero_reads,

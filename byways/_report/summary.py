@@ -1,6 +1,5 @@
 """The parts of `summary.json`: totals of the events, the faults, and the run's bottleneck."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 from byways._report.compiles import Compiles
 from byways.cluster.config.schema import Config
 from byways.programs.cost.explain import bottleneck, explanation
-from byways.programs.timeline.events import Event
+from byways.programs.timeline.events import Event, fault_row
 
 SCHEMA = 1
 
@@ -84,7 +83,7 @@ class Totals:
             "usd": chips * self._usd_per_chip_hour * seconds / 3600,
             "computations": self._rows("compute"),
             "transfers": self._rows("transfer", "upload"),
-            "client": self._rows("wait", "read", "store", "sleep", "restart"),
+            "client": self._rows("wait", "read", "callback", "store", "sleep", "restart"),
             "spans": self._rows("span"),
             "slices": [
                 {"index": index, "busy_fraction": busy_ns / available_ns}
@@ -111,17 +110,17 @@ class FaultLog:
         self._expected = list(expected)
         self._struck: list[dict[str, Any]] = []
         self._real_failures: list[str] = []
+        self.unrepeatable_reasons: set[str] = set()
 
     def expect(self, text: str) -> None:
         self._expected.append(text)
 
     def add(self, event: Event) -> None:
-        times = {"start_seconds": event.start_ns / 1e9, "end_seconds": event.end_ns / 1e9}
-        details = json.loads(event.labels or "{}")
-        self._struck.append({"effect": event.name, "slices": event.slices, **times, **details})
+        self._struck.append(fault_row(event))
 
     def add_real_failure(self, reason: str) -> None:
         self._real_failures.append(reason)
+        self.unrepeatable_reasons.add("a real host process was lost")
 
     def summary(self) -> dict[str, Any]:
         fired = {row["fault"] for row in self._struck}
@@ -129,7 +128,8 @@ class FaultLog:
             "faults": self._struck,
             "unfired_faults": [text for text in self._expected if text not in fired],
             "real_failures": self._real_failures,
-            "repeatable": not self._real_failures,
+            "repeatable": not self.unrepeatable_reasons,
+            "unrepeatable_reasons": sorted(self.unrepeatable_reasons),
         }
 
 

@@ -46,6 +46,7 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
         yield Text(
             f"HBM {warning['verdict']}: {warning['reason'].partition('. ')[0]}", style="yellow"
         )
+    yield from _differences_from_tpus(summary)
     cache = summary["cache"]
     yield Text(f"Programs compiled: {cache['misses']}; found in the cache: {cache['hits']}.")
     yield from _faults(summary)
@@ -62,6 +63,20 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
             yield Text(f"{title}: {more} more, listed in summary.json", style="yellow")
 
 
+def _differences_from_tpus(summary: Mapping[str, Any]) -> Iterator[Text]:
+    refusals = summary["would_fail_on_tpu"]
+    for row in refusals[:_MAX_NOTES]:
+        where = f"{row['program']} at {row['source']}" if row["source"] else row["program"]
+        yield Text(f"Would fail on a TPU: {where}: {row['message'].splitlines()[0]}", style="red")
+    if (more := len(refusals) - _MAX_NOTES) > 0:
+        yield Text(f"Would fail on a TPU: {more} more, listed in summary.json", style="red")
+    if lines := summary["f32_matmuls"]:
+        yield Text(
+            f"A TPU would multiply f32 in bf16 on {counted(len(lines), 'line')}, first {lines[0]}, "
+            "which changes values from the third digit. --strict does so too."
+        )
+
+
 def _faults(summary: Mapping[str, Any]) -> Iterator[Text]:
     for row in summary["faults"][:_MAX_NOTES]:
         yield Text(f"At {duration(row['start_seconds'])}, {row['effect']}: {row['fault']}")
@@ -74,8 +89,8 @@ def _faults(summary: Mapping[str, Any]) -> Iterator[Text]:
         yield Text(
             ", ".join(f"{kind} {share:.1%}" for kind, share in shares.items() if share >= 5e-4)
         )
-    if not summary["repeatable"]:
-        yield Text("A real host process was lost, so this run will not repeat.", style="yellow")
+    for reason in summary["unrepeatable_reasons"]:
+        yield Text(f"This run will not repeat, since {reason}.", style="yellow")
 
 
 def _table(summary: Mapping[str, Any]) -> Table:

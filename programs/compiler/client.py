@@ -116,3 +116,24 @@ def refuse_all_work(refuse: Callable[..., Any]) -> None:
     array._arrays = property(refuse)
     dispatch.runtime_tokens.clear()  # or JAX would wait for them at exit
     jax.config.update("jax_disable_jit", val=True)  # which gets past what C++ has cached
+
+
+def device_class() -> Any:
+    from jaxlib import xla_client
+
+    return xla_client.Device
+
+
+def inline_custom_partitioning(on_use: Callable[[], None]) -> None:
+    """Its rules are Python that the compiler would call, which the protocol cannot carry.
+
+    The function itself gives the same values, so Shardy partitions that.
+    """
+    from jax._src import core, custom_partitioning
+    from jax._src.interpreters import mlir
+
+    def lower(context: Any, *values: Any, call: Any, **_: Any) -> Any:
+        on_use()
+        return mlir.lower_fun(core.jaxpr_as_fun(call), multiple_results=True)(context, *values)
+
+    mlir.register_lowering(custom_partitioning.custom_partitioning_p, lower, platform="tpu")

@@ -140,7 +140,7 @@ class PythonProgram:
         self._host = host
         self._loaded: Any = None
 
-    def run(self, inputs: Sequence[Shards]) -> Sequence[Shards]:
+    def run(self, inputs: Sequence[Shards], call_script: object = None) -> Sequence[Shards]:
         _running.host = host = self._host
         try:
             return self._run(inputs)

@@ -18,10 +18,18 @@ from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs.compiler import modules, shardings
+from byways.programs.compiler.callback_stubs import CallbackStubs
 from byways.programs.compiler.cpu_rewrite import rewrite_for_cpu
 from byways.programs.graph import Failure
+from byways.programs.runtime.execution import CallScript
 from byways.programs.runtime.instructions import Compiled, Shards, XlaSource
 from byways.programs.runtime.shard_store import TaskFailed
+
+# One device may sit in a callback, such as a breakpoint, while the others wait in a collective.
+_PATIENT_COLLECTIVES = [
+    ("xla_cpu_collective_call_warn_stuck_seconds", 10**7),
+    ("xla_cpu_collective_call_terminate_timeout_seconds", 10**7),
+]
 
 _making_client = threading.Lock()  # embedded hosts share the environment
 
@@ -54,13 +62,18 @@ class CpuDevices:
         self._gangs: dict[int, _Gang] = {}
 
     def load(self, source: XlaSource) -> "CpuProgram":
-        if source.devices not in self._gangs:
-            self._gangs[source.devices] = _make_gang(source.devices)
         try:
             with jax.enable_x64():  # or 64-bit types would be narrowed
-                return CpuProgram(source, self._gangs[source.devices])
+                return CpuProgram(source, self._gang_for(source))
         except UnsupportedError as error:
             raise TaskFailed(Failure("UNIMPLEMENTED", str(error))) from None
+
+    def _gang_for(self, source: XlaSource) -> _Gang:
+        if source.callbacks:  # it holds its devices while a callback runs other programs
+            return _make_gang(source.devices)
+        if source.devices not in self._gangs:
+            self._gangs[source.devices] = _make_gang(source.devices)
+        return self._gangs[source.devices]
 
 
 class _DeviceShards(Mapping[int, NDArray[Any]]):
@@ -109,12 +122,14 @@ class CpuProgram:
         self._gang = gang
         self._devices = xla_client.DeviceList(tuple(gang.devices))
         self._options = xla_client.CompileOptions.ParseFromString(source.options)
-        key = ("executable", source.code, source.options, _processor())
+        self._stubs: CallbackStubs | None = None
+        self._running = threading.Lock()
+        key = ("executable", source.code, source.options, source.tpu_precision, _processor())
         lookup, entry = source.cache.get(*key)
         if entry is None:
-            self._executable = self._compile(source.code)
+            self._executable = self._compile(source)
             entry = self._describe()
-            if source.cache.folder is not None:
+            if source.cache.folder is not None and not source.callbacks:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):  # not all can be serialized
                     serialized = gang.client.serialize_executable(self._executable)
                     source.cache.put(replace(entry, executable=serialized), *key)
@@ -141,15 +156,34 @@ class CpuProgram:
             temporary_bytes=memory.temp_size_in_bytes * len(self._devices),
         )
 
-    def _compile(self, code: bytes) -> Any:
-        with modules.open_module(code) as module:
-            rewrite_for_cpu(module)
+    def _compile(self, source: XlaSource) -> Any:
+        with modules.open_module(source.code) as module:
+            rewrite_for_cpu(module, tpu_precision=source.tpu_precision)
+            extras = {}
+            if source.callbacks:
+                self._stubs = CallbackStubs(module, source.callbacks, source.devices)
+                extras["host_callbacks"] = self._stubs.functions
+                self._options.env_option_overrides += _PATIENT_COLLECTIVES
             try:
-                return self._gang.client.compile_and_load(module, self._devices, self._options)
+                client = self._gang.client
+                return client.compile_and_load(module, self._devices, self._options, **extras)
             except jax.errors.JaxRuntimeError as error:
                 raise UnsupportedError(_explain(error)) from None
 
-    def run(self, inputs: Sequence[Shards]) -> Sequence[Shards]:
+    def run(
+        self, inputs: Sequence[Shards], call_script: CallScript | None = None
+    ) -> Sequence[Shards]:
+        if self._stubs is None:
+            return self._execute(inputs)
+        with self._running:
+            self._stubs.begin_run(call_script)
+            try:
+                return self._execute(inputs)
+            finally:
+                if self._stubs.failure:
+                    raise TaskFailed(self._stubs.failure)
+
+    def _execute(self, inputs: Sequence[Shards]) -> Sequence[Shards]:
         try:
             arguments = [self._argument(shards) for shards in inputs]
             results = self._executable.execute_sharded(arguments, with_tokens=True)

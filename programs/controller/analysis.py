@@ -1,18 +1,23 @@
 """What the controller learns from a program's code, once, when it is compiled."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from jaxlib.mlir import ir
 
 from byways.cluster.network.links import Links
-from byways.cluster.topology import Devices
+from byways.cluster.topology import Devices, Fleet
 from byways.programs.compiler import modules
 from byways.programs.compiler.cache import Lookup
 from byways.programs.compiler.per_shard import single_shard_code
 from byways.programs.compiler.reader import read_program
 from byways.programs.controller import shapes_only
+from byways.programs.controller.hardware_checks import check_hbm, check_subslice
 from byways.programs.controller.placement import owned_positions
 from byways.programs.controller.state import FleetSettings
-from byways.programs.cost.ir import Port
+from byways.programs.cost.ir import Port, Program
 from byways.programs.cost.price import Price, price_program
+from byways.programs.cost.refusals import Refusal, find_refusals, rounded_matmul_sources
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ class Analysis:
     results: tuple[Port, ...]
     result_sources: tuple[str, ...]  # the user's lines
     price: Price
+    argument_layouts: tuple[str, ...]  # as XLA writes them; empty for the default
+    result_layouts: tuple[str, ...]
+    refusals: tuple[Refusal, ...]  # for which real TPUs would not compile it
+    rounded_matmul_sources: tuple[str, ...]
     is_skipped: bool  # by `--shapes-only`
     shard_code: bytes | None  # for one device, if it spans processes and needs no communication
 
@@ -44,6 +53,8 @@ def analyse(settings: FleetSettings, code: bytes, devices: Devices) -> tuple[Loo
     if cached is not None:
         return lookup, cached
     with modules.open_module(code) as module:
+        argument_layouts = _layouts(module, "arg_attrs")
+        result_layouts = _layouts(module, "res_attrs")
         program = read_program(module)
         price = price_program(program, devices, Links(config.hardware, config.network))
         is_skipped = settings.shapes_only and shapes_only.is_large_program(program, price)
@@ -55,8 +66,30 @@ def analyse(settings: FleetSettings, code: bytes, devices: Devices) -> tuple[Loo
         results=program.results,
         result_sources=tuple(lines.get(tensor, "") for tensor in program.body.results),
         price=price,
+        argument_layouts=argument_layouts or ("",) * len(program.arguments),
+        result_layouts=result_layouts or ("",) * len(program.results),
+        refusals=_refusals(program, price, devices, config.hardware),
+        rounded_matmul_sources=rounded_matmul_sources(program),
         is_skipped=is_skipped,
         shard_code=shard_code,
     )
     settings.cache.put(analysis, *key)
     return lookup, analysis
+
+
+def _layouts(module: Any, attribute: str) -> tuple[str, ...]:
+    main = ir.SymbolTable(module.operation)["main"]
+    modes = (port.get("mhlo.layout_mode") for port in modules.port_attributes(main, attribute, 0))
+    return tuple(mode.value if mode and mode.value.startswith("{") else "" for mode in modes)
+
+
+def _refusals(
+    program: Program, price: Price, devices: Devices, fleet: Fleet
+) -> tuple[Refusal, ...]:
+    first_line = next((op.source for op in program.body.walk() if op.source), "")
+    found = (
+        check_subslice(devices, fleet, first_line),
+        *find_refusals(program, fleet.chip),
+        check_hbm(price.memory, fleet),
+    )
+    return tuple(refusal for refusal in found if refusal)

@@ -13,6 +13,7 @@ from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
 from byways.programs import graph, journal
 from byways.programs.controller import shapes_only
+from byways.programs.controller.callbacks import CallbackRun, Callbacks
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.hosts import Task, outcomes
 from byways.programs.controller.ledger import Demand
@@ -22,7 +23,7 @@ from byways.programs.controller.tenancy import Seat
 from byways.programs.controller.values import Array, Value, buffer_of, inputs_of
 from byways.programs.cost.memory import Buffer, Memory
 from byways.programs.dtypes import STRING
-from byways.programs.graph import ON_CPU, Answer, ArraySpec, Failure, Job, place_of
+from byways.programs.graph import Answer, ArraySpec, Failure, Job, place_of
 from byways.programs.runtime import instructions as do
 from byways.programs.runtime import ram
 
@@ -38,6 +39,7 @@ class Program:
     result_buffers: tuple[Buffer, ...]
     memory: Memory | None  # None for colocated Python, which runs beside the TPUs
     on_hosts: HostProgram | None  # None if its runs are only timed
+    callbacks: Callbacks | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Execution:
     results: list[Array]
     tasks: Sequence[Task] = ()
     failure: Failure | None = None  # of an input, so that it never ran
+    callbacks: CallbackRun | None = None
 
 
 class Client:
@@ -95,18 +98,20 @@ class Client:
             for spec, buffer in zip(program.result_specs, program.result_buffers, strict=True)
         ]
         results = [Array(value.spec, value) for value in values]
-        execution = Execution(results)
+        inputs = inputs_of(self._hardware, arguments)
+        node = graph.Compute(job, inputs, program.price, is_gang=memory is not None)
         if on_hosts is None:
             fleet.skipped_runs += 1
+            execution = Execution(results)
         elif failure := known_failure(arguments):
             _fail(values, failure)
             execution = Execution(results, failure=failure)
         else:
-            execution = Execution(
-                results, fleet.placement.run(self.number, on_hosts, arguments, values)
-            )
-        inputs = inputs_of(self._hardware, arguments)
-        self.simulate(graph.Compute(job, inputs, program.price, is_gang=memory is not None))
+            run = self._callback_run(program, job)
+            relay = run.relay if run else None
+            tasks = fleet.placement.run(self.number, on_hosts, arguments, values, relay)
+            execution = Execution(results, tasks, callbacks=run)
+        self.simulate(node)
         return execution
 
     def unload(self, program: Program) -> None:
@@ -146,7 +151,7 @@ class Client:
 
     def upload(self, spec: ArraySpec, shards: do.Shards, *, from_storage: bool = False) -> Array:
         """`shards` may be empty for an array that `--shapes-only` does not keep."""
-        if spec.dtype == STRING and spec.memory_kind != ON_CPU:
+        if spec.dtype == STRING and not spec.is_on_cpu:
             raise UnsupportedError("TPU devices hold no string arrays; put them on a CPU device")
         is_real = self.keeps(spec)
         if is_real and shards.keys() != set(range(len(spec.devices))):
@@ -189,9 +194,14 @@ class Client:
         return finish()
 
     async def wait_until_computed(self, execution: Execution) -> None:
-        """Lets no simulated time pass."""
+        """Lets no simulated time pass, except for callbacks that really fired."""
         _check([execution.failure])
-        _check(await outcomes(execution.tasks))
+        if execution.callbacks:
+            self.fleet.hosts.flush()
+        results = await outcomes(execution.tasks)
+        if (run := execution.callbacks) and run.round_trips:
+            await self.ask(graph.Callbacks(round(run.round_trips), round(run.size_bytes)))
+        _check(results)
 
     def wait_any(self, groups: Sequence[Sequence[Array]]) -> Awaitable[Answer]:
         return self.ask(graph.WaitAny(tuple(inputs_of(self._hardware, g) for g in groups)))
@@ -226,6 +236,8 @@ class Client:
         return Fetch(names=names, tasks=tasks, failure=failure)
 
     def simulate(self, node: graph.Node) -> asyncio.Future[Answer]:
+        if self._has_left.is_set():  # a callback of its last program may still arrive
+            raise RequestError("CANCELLED", "The client has left.")
         return self.fleet.simulate(self.seat.tenant, node)
 
     def ask(self, node: graph.Node) -> Awaitable[Answer]:
@@ -241,6 +253,12 @@ class Client:
             return answer
 
         return finish()
+
+    def _callback_run(self, program: Program, job: Job) -> CallbackRun | None:
+        if program.callbacks is None:
+            return None
+        end = graph.Wait((graph.Input(job, job.place.slices),))
+        return CallbackRun(program.callbacks, reach_end=lambda: self.ask(end))
 
     def _create(self, spec: ArraySpec, job: Job, buffer: Buffer, *, is_real: bool) -> Value:
         ram_bytes = spec.global_bytes if is_real else 0
@@ -308,6 +326,6 @@ def _checked_move(source: ArraySpec, target: ArraySpec, *, reshard: bool) -> gra
     is_same_shape = source.tiling.shape == target.tiling.shape
     if not is_same_shape or len(target.tiling.tiles) != len(target.devices):
         raise ValueError("the target of a copy does not fit its source")
-    if target.dtype == STRING and (target.memory_kind != ON_CPU or source.tiling != target.tiling):
+    if target.dtype == STRING and (not target.is_on_cpu or source.tiling != target.tiling):
         raise UnsupportedError("string arrays can only be copied, as they are, among CPU devices")
     return graph.Move(source=source, target=target, reshard=reshard)

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
 from byways.programs.graph import Failure
@@ -11,6 +11,7 @@ from byways.programs.runtime import instructions as do
 _GATHER_WALL_SECONDS = 0.002  # a batch costs as much as many instructions, so let some gather
 
 Task = asyncio.Future[do.Outcome]
+Relay = Callable[[do.CallbackRequest], Awaitable[bytes | Failure]]  # to the script, and back
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class _OpenTask:
 
     host: HostLink
     outcome: Task
+    relay: Relay | None
 
 
 class Hosts:
@@ -52,6 +54,7 @@ class Hosts:
         self._incarnations = itertools.count()
         self._task_numbers = itertools.count()
         self._open_tasks: dict[int, _OpenTask] = {}
+        self._relays: set[asyncio.Task[None]] = set()
         self._unsent: dict[HostLink, None] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._failure: Failure | None = None
@@ -87,14 +90,19 @@ class Hosts:
         elif self._timer is None:
             self._timer = self._loop.call_later(_GATHER_WALL_SECONDS, self.flush)
 
-    def start(self, host: HostLink, instruction: Callable[[int], do.Instruction]) -> Task:
+    def start(
+        self,
+        host: HostLink,
+        instruction: Callable[[int], do.Instruction],
+        relay: Relay | None = None,
+    ) -> Task:
         """Starts a task. `instruction` is given its number."""
         outcome: Task = self._loop.create_future()
         if host.is_lost or self._failure:
             outcome.set_result(self._failure or do.HOST_LOST)
         else:
             number = next(self._task_numbers)
-            self._open_tasks[number] = _OpenTask(host, outcome)
+            self._open_tasks[number] = _OpenTask(host, outcome, relay)
             self.tell(host, instruction(number))
         return outcome
 
@@ -108,10 +116,17 @@ class Hosts:
             batch, host.outbox = host.outbox, []
             host.address.mailbox.tell("follow", batch)
 
-    def complete(self, completions: Iterable[do.Completion]) -> None:
-        for completion in completions:
-            if task := self._open_tasks.pop(completion.task, None):
-                task.outcome.set_result(completion.outcome)
+    def take_reports(self, reports: Iterable[do.Report]) -> None:
+        for report in reports:
+            if (task := self._open_tasks.get(report.task)) is None:  # its host has been given up
+                continue
+            if isinstance(report, do.Completion):
+                del self._open_tasks[report.task]
+                task.outcome.set_result(report.outcome)
+            else:
+                relaying = asyncio.create_task(self._relay(task, report))
+                self._relays.add(relaying)
+                relaying.add_done_callback(self._relays.discard)
 
     def fail(self, failure: Failure) -> None:
         """Ends every task, now and from now on."""
@@ -119,9 +134,14 @@ class Hosts:
         self._unsent.clear()
         self._end_tasks(failure, lambda _: True)
 
+    async def _relay(self, task: _OpenTask, request: do.CallbackRequest) -> None:
+        assert task.relay is not None
+        self.tell(task.host, do.CallbackResult(request.number, await task.relay(request)))
+        self.flush()
+
     def _end_tasks(self, failure: Failure, is_chosen: Callable[[HostLink], bool]) -> None:
         chosen = [number for number, task in self._open_tasks.items() if is_chosen(task.host)]
-        self.complete(do.Completion(number, failure) for number in chosen)
+        self.take_reports(do.Completion(number, failure) for number in chosen)
 
 
 async def outcomes(tasks: Iterable[Task]) -> list[do.Outcome]:

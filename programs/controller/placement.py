@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 
 from byways.cluster.topology import Devices, HostMap
 from byways.programs.controller.errors import RequestError
-from byways.programs.controller.hosts import HostLink, Hosts, Task, outcomes
+from byways.programs.controller.hosts import HostLink, Hosts, Relay, Task, outcomes
 from byways.programs.controller.values import Array, Home, ShardRef, Value
 from byways.programs.graph import Failure, Move
 from byways.programs.runtime import instructions as do
@@ -82,7 +82,12 @@ class Placement:
                 self._hosts.tell(host, do.Unload(program.number))
 
     def run(
-        self, client: int, program: HostProgram, inputs: Sequence[Array], outputs: Sequence[Value]
+        self,
+        client: int,
+        program: HostProgram,
+        inputs: Sequence[Array],
+        outputs: Sequence[Value],
+        relay: Relay | None = None,
     ) -> list[Task]:
         instruction = partial(
             do.Run,
@@ -91,6 +96,7 @@ class Placement:
             inputs=tuple(array.operand_id for array in inputs),
             outputs=tuple(value.number for value in outputs),
             spread=program.spread,
+            calls_back=relay is not None,
         )
         homes = []
         running = _running_positions(self._host_map, program.devices, program.spread)
@@ -99,7 +105,7 @@ class Placement:
             if program.number not in host.programs:
                 self._load_on(host, program)
             self._bring(host, _needed(host, inputs, positions))
-            made = self._hosts.start(host, partial(instruction, positions=positions))
+            made = self._hosts.start(host, partial(instruction, positions=positions), relay)
             homes.append(Home(host, positions, made))
         for value in outputs:
             value.homes = homes

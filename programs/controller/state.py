@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from byways.cluster.errors import FleetError
 from byways.cluster.slice_map import SliceMap
 from byways.programs import graph, journal
 from byways.programs.compiler.cache import Cache
+from byways.programs.controller.callbacks import CallbackChannel
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.hosts import HostAddress, Hosts
 from byways.programs.controller.placement import Placement
@@ -32,6 +34,7 @@ class FleetSettings:
     config: Config
     cache: Cache
     shapes_only: bool = False
+    strict: bool = False  # refuse what TPUs would, and multiply as they do
     is_shared: bool = False  # among the tenants of `byways serve`
 
 
@@ -52,6 +55,7 @@ class FleetState:
         kind = ManyTenants if settings.is_shared else OneScript
         self.tenancy: Tenancy = kind(config, advance_network, resources, self.record)
         self.timeline = self.tenancy.timeline
+        self.callback_channels: dict[str, CallbackChannel] = defaultdict(CallbackChannel)
         self.ram_bytes = 0  # of all the machines that hosts are on
         self.skipped_runs = 0
         self.zero_reads = 0
@@ -167,6 +171,7 @@ class FleetState:
             "fleet": fleet.describe(),
             "tpu": self.config.fleet.tpu,
             "slices": fleet.slices,
+            "shapes_only": self.settings.shapes_only,
             "physical_slices": list(map(self.slice_map.physical, range(fleet.slices))),
             "simulated_seconds": self.timeline.clock_ns / 1e9,
             **self.tenancy.describe(),

@@ -128,6 +128,7 @@ class ValueTable:
     def __init__(self, fleet: Fleet, drop: Callable[[Sequence[Value]], None]) -> None:
         """`drop` has the hosts forget some values."""
         self._drop = drop
+        self._capacity_bytes = fleet.chip.usable_hbm_bytes
         self._numbers = itertools.count(1)
         self._values: dict[int, Value] = {}
         self.ledger = Ledger(fleet)
@@ -182,6 +183,20 @@ class ValueTable:
 
     def release_client(self, owner: int) -> None:
         self._free([value for value in self if value.owner == owner])
+
+    def memory_stats(self, device: int) -> dict[str, int]:
+        """Under the names that a TPU gives them. Fragmentation is not modelled."""
+        sizes = [value.hbm.buffer.size_bytes for value in self if device in value.hbm.devices]
+        used_bytes = int(self.ledger.used_bytes[device])
+        return {
+            "num_allocs": sum(1 for size_bytes in sizes if size_bytes),
+            "bytes_in_use": used_bytes,
+            "peak_bytes_in_use": max(int(self.ledger.peak_bytes[device]), used_bytes),
+            "largest_alloc_size": max(sizes, default=0),
+            "bytes_limit": self._capacity_bytes,
+            "bytes_reservable_limit": self._capacity_bytes,
+            "largest_free_block_bytes": self._capacity_bytes - used_bytes,
+        }
 
     def held_bytes(self, slice_index: int) -> int:
         return self.ledger.held_bytes(slice_index)

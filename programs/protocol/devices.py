@@ -28,13 +28,16 @@ def tpus_beside(fleet: Fleet, ids: Devices) -> Devices:
 def from_client(fleet: Fleet, spec: ArraySpec) -> ArraySpec:
     if not is_on_cpu(fleet, spec.devices):
         return spec
-    return replace(spec, devices=tpus_beside(fleet, spec.devices), memory_kind=ON_CPU)
+    return replace(
+        spec, devices=tpus_beside(fleet, spec.devices), memory_kind=ON_CPU + spec.memory_kind
+    )
 
 
 def for_client(fleet: Fleet, spec: ArraySpec) -> ArraySpec:
-    if spec.memory_kind != ON_CPU:
+    if not spec.is_on_cpu:
         return spec
-    return replace(spec, devices=cpu_ids(fleet, spec.devices), memory_kind="device")
+    memory_kind = spec.memory_kind.removeprefix(ON_CPU)
+    return replace(spec, devices=cpu_ids(fleet, spec.devices), memory_kind=memory_kind)
 
 
 def devices_of(fleet: Fleet, slices: tuple[int, ...]) -> Devices:
@@ -47,6 +50,7 @@ def describe_fleet(fleet: Fleet, slices: tuple[int, ...], response: Message) -> 
     response.platform_name = "tpu"  # so that JAX lowers programs as it does for the hardware
     response.platform_version = "Pathways (emulated by Byways)"
     response.runtime_type = "pathways"
+    write_attributes(response.client_attributes, {"serialize_with_sdy": True})
     devices = devices_of(fleet, slices)
     ids = (*devices, *cpu_ids(fleet, devices))
     response.primary_device_ids.extend(devices)
@@ -59,16 +63,15 @@ def describe_fleet(fleet: Fleet, slices: tuple[int, ...], response: Message) -> 
 def _describe_device(fleet: Fleet, number: int, slice_index: int, response: Message) -> None:
     device = number % fleet.devices
     platform = "tpu" if number == device else "cpu"
-    kinds = MEMORY_KINDS if platform == "tpu" else MEMORY_KINDS[:1]
     coords = fleet.coords_of(device).tolist()
     core = device % fleet.chip.devices
     text = (
         f"device({number},{platform.upper()}_DEVICE,"
         f"coords=[{','.join(map(str, [*coords, core]))}],"
-        f"vtask={fleet.host_of(device) % fleet.shape.hosts},slice={slice_index},"
-        f"default_mem=device,mem_spaces={len(kinds)})"
+        f"logical_task={fleet.host_of(device) % fleet.shape.hosts},slice={slice_index},"
+        f"default_mem=device,mem_spaces={len(MEMORY_KINDS)})"
     )
-    memories = range(number * len(MEMORY_KINDS), number * len(MEMORY_KINDS) + len(kinds))
+    memories = range(number * len(MEMORY_KINDS), number * len(MEMORY_KINDS) + len(MEMORY_KINDS))
     message = response.all_devices.add(
         id=number,
         local_device_id=number,
@@ -88,7 +91,7 @@ def _describe_device(fleet: Fleet, number: int, slice_index: int, response: Mess
         "colocation_id": device,
     }
     write_attributes(message.attributes, attributes)
-    for kind_id, (memory, kind) in enumerate(zip(memories, kinds, strict=True)):
+    for kind_id, (memory, kind) in enumerate(zip(memories, MEMORY_KINDS, strict=True)):
         name = f"memory({memory},{kind},device={number})"
         response.memories.add(
             id=memory,

@@ -34,6 +34,13 @@ def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
             return _reply_with(client.wait_any(groups), "choice")
         case "inject":
             _inject(client, call["text"])
+        case "memory_stats":
+            client.check_own((call["device"],))
+            raise _reply(client.fleet.values.memory_stats(call["device"]))
+        case "assumed":
+            client.fleet.record(journal.Assumed(str(call["note"])))
+        case "unrepeatable":
+            client.fleet.record(journal.Unrepeatable(str(call["reason"])))
         case "sync":  # its reply shows that all earlier requests have been applied
             pass
         case _:

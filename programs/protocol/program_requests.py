@@ -15,9 +15,9 @@ from byways.programs.protocol.plugins import read_plugin
 from byways.programs.protocol.xla_executable import compile_program
 
 _CALLBACKS = (
-    "host callbacks (jax.debug.print, jax.debug.callback, pure_callback, io_callback) cannot run, "
-    "because open-source JAX's proxy client lacks them; return the value from the jitted function "
-    "and use it outside"
+    "host callbacks (jax.debug.print, jax.debug.callback, pure_callback, io_callback) need Byways "
+    "in the script's process, since open-source JAX's proxy client lacks them; start the script "
+    "with `byways run --server HOST:PORT`"
 )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import pickle
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
@@ -12,6 +13,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from byways.cluster.errors import ConfigError
+from byways.programs import callback_messages
+from byways.programs.callback_messages import CHANNEL_HEADER, Reply
 from byways.programs.controller.client import Client
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.state import FleetState
@@ -32,6 +35,7 @@ _CHUNK_BYTES = 2**20
 _STOP_WALL_SECONDS = 5
 _MAX_SESSIONS = 128
 _MAX_TENANT_MESSAGE_BYTES = 256 * 2**20  # a program travels as one message
+_VERSIONS = {"protocol_version": range(16, 29), "ifrt_serdes_version_number": range(8)}
 _NO_LIMIT = 2**31 - 1
 
 # Each shard is a call of its own, and a client starts as many at once as it has shards. By
@@ -71,6 +75,9 @@ class ProtocolServer(grpc.GenericRpcHandler):
             ),
             f"/{SERVICE}/HostBufferDelete": _handler(unary, self._delete, "GrpcHostBufferDelete"),
             side_channel.STATUS_METHOD: unary(self._status),
+            callback_messages.METHOD: grpc.stream_stream_rpc_method_handler(
+                self._callbacks, pickle.loads, pickle.dumps
+            ),
         }
         self._small_store = _handler(unary, self._store_one_chunk, "GrpcHostBufferStore")
         self._small_lookup = _handler(unary, self._lookup_one_chunk, "GrpcHostBufferLookup")
@@ -111,8 +118,36 @@ class ProtocolServer(grpc.GenericRpcHandler):
         return json.dumps(self._fleet.describe()).encode()
 
     async def _version(self, request: Message, context: _Context) -> Message:
-        """The client's newest, since it cannot serialize programs at its oldest."""
-        return _type("GrpcGetVersionResponse")(version=request.max_version)
+        """The newest that both have, since a client cannot serialize programs at its oldest."""
+        response = _type("GrpcGetVersionResponse")()
+        for field, known in _VERSIONS.items():
+            oldest = getattr(request.min_version, field)
+            newest = getattr(request.max_version, field)
+            if newest < known[0] or oldest > known[-1]:
+                await context.abort(
+                    grpc.StatusCode.INVALID_ARGUMENT,
+                    f"Byways speaks {field} {known[0]} to {known[-1]}, and this client {oldest} to "
+                    f"{newest}; install the jax that Byways has, or upgrade Byways",
+                )
+            setattr(response.version, field, min(newest, known[-1]))
+        return response
+
+    async def _callbacks(self, replies: AsyncIterable[Reply], context: _Context) -> None:
+        secret = str(dict(tuple(context.invocation_metadata() or ()))[CHANNEL_HEADER])
+        channel = self._fleet.callback_channels[secret]
+
+        async def send_calls() -> None:
+            while True:
+                await context.write(await channel.calls.get())
+
+        sending = asyncio.create_task(send_calls())
+        try:
+            async for reply in replies:
+                channel.answer(reply)
+        finally:
+            sending.cancel()
+            channel.close()
+            del self._fleet.callback_channels[secret]
 
     async def _session(self, requests: AsyncIterable[Message], context: _Context) -> None:
         if len(self._sessions) >= _MAX_SESSIONS:

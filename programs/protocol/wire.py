@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -99,6 +100,8 @@ def write_attributes(message: Message, values: Mapping[str, float | list[int]]) 
     for name, value in values.items():
         if isinstance(value, list):
             message.attributes[name].int64_list_value.elements.extend(value)
+        elif isinstance(value, bool):
+            message.attributes[name].bool_value = value
         elif isinstance(value, int):
             message.attributes[name].int64_value = value
         else:
@@ -142,3 +145,15 @@ def _array_to_bytes(array: NDArray[Any], strides: Sequence[int] | None) -> memor
 def _strings_to_bytes(packed: NDArray[Any]) -> memoryview:
     texts = [text.encode() for text in json.loads(packed.tobytes())]
     return memoryview(message_type(_STRINGS)(strings=texts).SerializeToString())
+
+
+def write_layout(message: Message, text: str, rank: int) -> None:
+    """Fills in a `LayoutProto` from text such as `{1,0:T(8,128)(2,1)E(4)}`. None is row-major."""
+    order, _, details = text.strip("{}").partition(":")
+    message.tail_padding_alignment_in_elements = 1
+    message.minor_to_major.extend(map(int, order.split(",")) if order else reversed(range(rank)))
+    if tiles := re.match(r"T((?:\([\d,]+\))+)", details):
+        for tile in re.findall(r"[\d,]+", tiles[1]):
+            message.tiles.add(dimensions=map(int, tile.split(",")))
+    if element_bits := re.search(r"E\((\d+)\)", details):
+        message.element_size_in_bits = int(element_bits[1])

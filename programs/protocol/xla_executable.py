@@ -1,31 +1,49 @@
 """Jitted programs: the controller prices each, and has the hosts that will run it compile it."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
 from byways.programs import journal
+from byways.programs.callback_messages import TABLE_OPTION, CallbackTable
 from byways.programs.compiler import modules, shardings
 from byways.programs.controller.analysis import Analysis, analyse
+from byways.programs.controller.callbacks import Callbacks
 from byways.programs.controller.client import Client, Program
 from byways.programs.controller.errors import RequestError
+from byways.programs.controller.hosts import Task
 from byways.programs.controller.placement import HostProgram
+from byways.programs.controller.state import FleetState
 from byways.programs.controller.values import buffer_of
 from byways.programs.cost.ir import Port
 from byways.programs.cost.memory import Memory
-from byways.programs.graph import ArraySpec
-from byways.programs.protocol import devices
+from byways.programs.graph import ON_CPU, ArraySpec, GangPrice
+from byways.programs.protocol import devices, wire
 from byways.programs.protocol.executable import Executable, Launch
 from byways.programs.protocol.handles import Handles
 from byways.programs.protocol.messages import Message, message_type
-from byways.programs.runtime.instructions import MAX_VIRTUAL_DEVICES, Compiled, XlaSource
+from byways.programs.runtime.instructions import MAX_VIRTUAL_DEVICES, Compiled, Spread, XlaSource
 
-_JIT_ON_CPU = (
-    "jit cannot run on colocated CPU devices from the client; call it inside a colocated_python "
-    "function, or put the array on TPU devices first"
-)
+_NO_TIME = GangPrice(compute_seconds=0)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What a client has asked to compile."""
+
+    code: bytes
+    options: Message  # a `CompileOptionsProto`
+    device_ids: Devices  # as the client numbers them
+    devices: Devices
+    callbacks: Callbacks | None
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """On the colocated CPU devices, where it takes no simulated time and no HBM."""
+        return self.device_ids != self.devices
 
 
 class XlaExecutable(Executable):
@@ -34,19 +52,19 @@ class XlaExecutable(Executable):
     def __init__(
         self,
         client: Client,
-        code: bytes,
-        device_ids: Devices,
+        request: _Request,
         analysis: Analysis,
         on_hosts: HostProgram | None,
         chosen: Compiled | None,
     ) -> None:
         """`chosen` has XLA's shardings, if it compiled the whole program. Else Shardy's stand."""
         self._client = client
-        self._code = code
+        self._request = request
         self._analysis = analysis
         self._donated = {i for i, port in enumerate(analysis.arguments) if port.donated}
+        self._calling_back: list[Task] = []
         self.name = analysis.name
-        self.device_ids = device_ids
+        self.device_ids = request.device_ids
         self.argument_shardings = self._shardings(
             analysis.arguments, chosen.argument_shardings if chosen else None
         )
@@ -58,12 +76,13 @@ class XlaExecutable(Executable):
         sources = (f"from {self.name} {line}".rstrip() for line in analysis.result_sources)
         self._program = Program(
             name=self.name,
-            devices=device_ids,
-            price=analysis.price.gang,
+            devices=request.devices,
+            price=_NO_TIME if request.is_on_cpu else analysis.price.gang,
             result_specs=specs,
             result_buffers=tuple(map(buffer_of, specs, sources)),
-            memory=analysis.price.memory,
+            memory=None if request.is_on_cpu else analysis.price.memory,
             on_hosts=on_hosts,
+            callbacks=request.callbacks,
         )
 
     async def launch(
@@ -77,13 +96,19 @@ class XlaExecutable(Executable):
         execution = self._client.execute(self._program, arrays, donates=bool(donated))
         # The client fetches a status whether or not it waits, so that must take no simulated time.
         status = partial(self._client.wait_until_computed, execution)
+        if execution.callbacks:
+            self._calling_back = [task for task in self._calling_back if not task.done()]
+            self._calling_back += execution.tasks
         return Launch(execution.results, donated=donated, status=status)
 
     def describe(self, metadata: Message) -> None:
         _write_memory(metadata.compiled_memory_stats, self._analysis.price.memory)
         metadata.donated_input_indices.donated_input_indices.extend(sorted(self._donated))
-        _write_layouts(metadata.parameter_layouts_list, self._analysis.arguments)
-        _write_layouts(metadata.output_layouts_list, self._analysis.results)
+        analysis = self._analysis
+        _write_layouts(
+            metadata.parameter_layouts_list, analysis.arguments, analysis.argument_layouts
+        )
+        _write_layouts(metadata.output_layouts_list, analysis.results, analysis.result_layouts)
         if len(self.device_ids) > 1:
             _write_shardings(metadata.parameter_shardings, self.argument_shardings)
             _write_shardings(metadata.output_shardings, self.result_shardings)
@@ -99,10 +124,13 @@ class XlaExecutable(Executable):
         }
 
     def text(self) -> str:
-        return modules.partitioned_text(self._code)
+        return modules.partitioned_text(self._request.code)
 
     def unload(self) -> None:
         self._client.unload(self._program)
+        if callbacks := self._request.callbacks:
+            ended = asyncio.gather(*self._calling_back)
+            ended.add_done_callback(lambda _: callbacks.channel.release(callbacks.table.number))
 
     def _shardings(self, ports: Sequence[Port], chosen: list[bytes] | None) -> list[bytes]:
         if chosen is None:
@@ -113,28 +141,28 @@ class XlaExecutable(Executable):
         return ArraySpec(
             dtype=port.tensor.dtype,
             tiling=shardings.tiling_of(sharding, port.tensor.global_shape, len(self.device_ids)),
-            devices=self.device_ids,
-            memory_kind=port.memory_kind,
+            devices=self._request.devices,
+            memory_kind=ON_CPU + port.memory_kind if self._request.is_on_cpu else port.memory_kind,
         )
 
 
 async def compile_program(client: Client, code: bytes, options: Message) -> XlaExecutable:
     """`options` is a `CompileOptionsProto`."""
     fleet = client.fleet
-    hardware = fleet.config.hardware
-    ids = _assigned_devices(options) or devices.devices_of(hardware, client.seat.slices)[:1]
-    if devices.is_on_cpu(hardware, ids):
-        raise UnsupportedError(_JIT_ON_CPU)
-    client.check_own(ids)
-    lookup, analysis = await asyncio.to_thread(analyse, fleet.settings, code, ids)
-    on_hosts, compiled = await _compile_on_hosts(client, code, options, ids, analysis)
+    request = _read_request(client, code, options)
+    lookup, analysis = await asyncio.to_thread(analyse, fleet.settings, code, request.devices)
+    if not request.is_on_cpu:
+        _check_against_hardware(fleet, analysis)
+    on_hosts, compiled = await _compile_on_hosts(fleet, request, analysis)
     chosen = compiled[0] if compiled and analysis.shard_code is None else None
-    executable = XlaExecutable(client, code, ids, analysis, on_hosts, chosen)
+    executable = XlaExecutable(client, request, analysis, on_hosts, chosen)
+    for note in _caveats(fleet, request, analysis, is_real=on_hosts is not None):
+        fleet.record(note)
     tensors = (port.tensor for port in analysis.arguments)
     signature = journal.Signature(
         tenant=client.seat.tenant,
         argument_types=tuple(f"{tensor.dtype}{list(tensor.global_shape)}" for tensor in tensors),
-        devices_hash=hash(ids),
+        devices_hash=hash(request.device_ids),
         shardings_hash=hash(tuple(executable.argument_shardings)),
         code_hash=hash(code),
     )
@@ -143,13 +171,46 @@ async def compile_program(client: Client, code: bytes, options: Message) -> XlaE
     return executable
 
 
+def _read_request(client: Client, code: bytes, options: Message) -> _Request:
+    hardware = client.fleet.config.hardware
+    ids = _assigned_devices(options) or devices.devices_of(hardware, client.seat.slices)[:1]
+    tpus = devices.tpus_beside(hardware, ids) if devices.is_on_cpu(hardware, ids) else ids
+    client.check_own(tpus)
+    callbacks = None
+    if TABLE_OPTION in options.env_option_overrides:
+        table = CallbackTable.from_json(options.env_option_overrides[TABLE_OPTION].string_field)
+        callbacks = Callbacks(table, client.fleet.callback_channels[table.channel])
+    return _Request(code=code, options=options, device_ids=ids, devices=tpus, callbacks=callbacks)
+
+
+def _check_against_hardware(fleet: FleetState, analysis: Analysis) -> None:
+    for refusal in analysis.refusals:
+        fleet.record(journal.WouldFail(analysis.name, refusal))
+    if fleet.settings.strict and analysis.refusals:
+        refusal = analysis.refusals[0]
+        where = f"{analysis.name} at {refusal.source}" if refusal.source else analysis.name
+        raise RequestError(refusal.status, f"Byways: a TPU would refuse {where}: {refusal.message}")
+
+
+def _caveats(
+    fleet: FleetState, request: _Request, analysis: Analysis, *, is_real: bool
+) -> Iterator[journal.Entry]:
+    name = analysis.name
+    if request.is_on_cpu:
+        yield journal.Unpriced(f"{name}: a program on colocated CPU devices takes no time")
+    elif is_real and analysis.rounded_matmul_sources and not fleet.settings.strict:
+        yield journal.ExactMatmuls(name, analysis.rounded_matmul_sources)
+    if request.callbacks and not is_real:
+        yield journal.Unpriced(f"{name}: its host callbacks, which do not fire with no real values")
+
+
 async def _compile_on_hosts(
-    client: Client, code: bytes, options: Message, ids: Devices, analysis: Analysis
+    fleet: FleetState, request: _Request, analysis: Analysis
 ) -> tuple[HostProgram | None, list[Compiled]]:
     """Under `--shapes-only`, a program that CPUs cannot run is only timed."""
-    settings = client.fleet.settings
+    settings = fleet.settings
     is_per_shard = analysis.shard_code is not None
-    virtual_devices = 1 if is_per_shard else len(ids)
+    virtual_devices = 1 if is_per_shard else len(request.devices)
     if analysis.is_skipped or (settings.shapes_only and virtual_devices > MAX_VIRTUAL_DEVICES):
         return None, []
     if virtual_devices > MAX_VIRTUAL_DEVICES:
@@ -158,15 +219,16 @@ async def _compile_on_hosts(
             f"be computed for at most {MAX_VIRTUAL_DEVICES:,}; run with --shapes-only"
         )
     source = XlaSource(
-        code=analysis.shard_code or code,
-        options=_cpu_options(options, is_per_shard=is_per_shard),
+        code=analysis.shard_code or request.code,
+        options=_cpu_options(request.options, is_per_shard=is_per_shard),
         devices=virtual_devices,
         cache=settings.cache,
+        callbacks=len(request.callbacks.table.sites) if request.callbacks else 0,
+        tpu_precision=settings.strict and not request.is_on_cpu,
     )
+    spread: Spread = "per shard" if is_per_shard else "gang"
     try:
-        return await client.fleet.placement.load(
-            source, ids, "per shard" if is_per_shard else "gang"
-        )
+        return await fleet.placement.load(source, request.devices, spread)
     except RequestError as error:
         if settings.shapes_only and error.status == "UNIMPLEMENTED":
             return None, []
@@ -203,12 +265,10 @@ def _cpu_options(options: Message, *, is_per_shard: bool) -> bytes:
     return serialized
 
 
-def _write_layouts(message: Message, ports: Sequence[Port]) -> None:
+def _write_layouts(message: Message, ports: Sequence[Port], texts: Sequence[str]) -> None:
     message.SetInParent()
-    for port in ports:
-        message.layouts.add(
-            minor_to_major=port.minor_to_major, tail_padding_alignment_in_elements=1
-        )
+    for port, text in zip(ports, texts, strict=True):
+        wire.write_layout(message.layouts.add(), text, rank=len(port.tensor.global_shape))
 
 
 def _write_shardings(message: Message, op_shardings: Sequence[bytes]) -> None:

@@ -1,14 +1,18 @@
 """How a host computes shards: by running a program, or by cutting them from other shards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from byways.programs.graph import Failure
 from byways.programs.runtime import instructions as do
 from byways.programs.runtime import ram
 from byways.programs.runtime.instructions import Shard, Shards
 from byways.programs.runtime.shard_store import Operands, TaskFailed
 from byways.programs.tiling import cut_box
+
+# Takes a callback's index and pickled arguments, and waits for its pickled results.
+CallScript = Callable[[int, bytes], bytes | Failure]
 
 
 class Executable(Protocol):
@@ -18,15 +22,19 @@ class Executable(Protocol):
     result_bytes: int  # the real memory that one run's results take
     temporary_bytes: int
 
-    def run(self, inputs: Sequence[Shards]) -> Sequence[Shards]: ...
+    def run(
+        self, inputs: Sequence[Shards], call_script: CallScript | None = None
+    ) -> Sequence[Shards]: ...
 
 
-def run_program(program: Executable, run: do.Run, operands: Operands) -> Sequence[Shards]:
+def run_program(
+    program: Executable, run: do.Run, operands: Operands, call_script: CallScript
+) -> Sequence[Shards]:
     if run.spread == "per shard":
         return _run_per_shard(program, run, operands)
     inputs = [operands.shards(operand, run.positions) for operand in run.inputs]
     _require_room("a program", program.result_bytes + program.temporary_bytes)
-    return program.run(inputs)
+    return program.run(inputs, call_script)
 
 
 def _run_per_shard(program: Executable, run: do.Run, operands: Operands) -> Sequence[Shards]:

@@ -87,6 +87,8 @@ class XlaSource:
     options: bytes
     devices: int
     cache: Cache
+    callbacks: int = 0  # how many host callbacks its code has
+    tpu_precision: bool = False  # multiply f32 in bf16, as a TPU does by default
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,7 @@ class Run:
     outputs: tuple[int, ...]
     positions: tuple[int, ...]
     spread: Spread
+    calls_back: bool = False
 
 
 @dataclass(frozen=True)
@@ -216,6 +219,14 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class CallbackResult:
+    """Answers a `CallbackRequest` with pickled results."""
+
+    number: int
+    results: bytes | Failure
+
+
+@dataclass(frozen=True)
 class Meet:
     """Introduces another host. Each incarnation of a host has a number of its own."""
 
@@ -230,7 +241,7 @@ class Forget:
     incarnation: int
 
 
-Instruction = (Load | Unload | Store | Run | Build | Drop | Cancel) | (
+Instruction = (Load | Unload | Store | Run | Build | Drop | Cancel | CallbackResult) | (
     Send | Receive | Delivery | Return | Meet | Forget
 )
 
@@ -243,3 +254,16 @@ class Completion:
 
     task: int
     outcome: Outcome
+
+
+@dataclass(frozen=True)
+class CallbackRequest:
+    """A host's report that a run has reached a callback, and waits for its results."""
+
+    task: int
+    number: int
+    index: int  # in the program's table
+    arguments: bytes  # pickled
+
+
+Report = Completion | CallbackRequest

@@ -1,5 +1,6 @@
 """A host's work: it follows instructions, and reports each task's end."""
 
+import itertools
 import queue
 import threading
 import time
@@ -48,7 +49,7 @@ class Worker:
     def __init__(
         self,
         load: Callable[[do.Source], Executable],
-        report: Callable[[list[do.Completion]], None],
+        report: Callable[[list[do.Report]], None],
     ) -> None:
         self._load = load
         self._report = report
@@ -58,7 +59,9 @@ class Worker:
         self._runs = RunQueue()
         self._compiles: queue.SimpleQueue[_Errand | None] = queue.SimpleQueue()
         self._errands: queue.SimpleQueue[_Errand | None] = queue.SimpleQueue()
-        self._completions: deque[do.Completion] = deque()
+        self._reports: deque[do.Report] = deque()
+        self._callback_numbers = itertools.count()
+        self._callback_results: dict[int, Future[bytes | Failure]] = {}
         self._dead_peers: set[int] = set()
         self.peers: dict[int, do.Mailbox] = {}  # by incarnation
         self.store = ShardStore()
@@ -102,6 +105,8 @@ class Worker:
             case do.Cancel():
                 for queued in self._runs.cancel(instruction.client):
                     self._finish(queued.run.task, queued.outputs, queued.made, _CANCELLED)
+            case do.CallbackResult():
+                self._callback_results.pop(instruction.number).set_result(instruction.results)
             case do.Meet():
                 self.peers[instruction.incarnation] = instruction.mailbox
             case do.Forget():
@@ -195,10 +200,21 @@ class Worker:
             self._complete(load.task, program.compiled)
 
     def _run(self, queued: QueuedRun) -> None:
+        run = queued.run
+        call_script = partial(self._call_script, run.task)
         results = _attempt(
-            lambda: run_program(queued.program.result(), queued.run, queued.operands)
+            lambda: run_program(queued.program.result(), run, queued.operands, call_script)
         )
-        self._finish(queued.run.task, queued.outputs, queued.made, results)
+        self._finish(run.task, queued.outputs, queued.made, results)
+        self._runs.note_ended(1)
+
+    def _call_script(self, task: int, index: int, arguments: bytes) -> bytes | Failure:
+        """The controller always answers. If it dies, so does this host."""
+        number = next(self._callback_numbers)
+        results = self._callback_results[number] = Future[bytes | Failure]()
+        self._reports.append(do.CallbackRequest(task, number, index, arguments))
+        self._errands.put(_wake_courier)
+        return results.result()
 
     def _finish(
         self,
@@ -213,7 +229,7 @@ class Worker:
         self._complete(task, results if isinstance(results, Failure) else None)
 
     def _complete(self, task: int, outcome: do.Outcome) -> None:
-        self._completions.append(do.Completion(task, outcome))
+        self._reports.append(do.Completion(task, outcome))
         self._errands.put(_wake_courier)
 
     def _compile_all(self) -> None:
@@ -223,17 +239,19 @@ class Worker:
 
     def _run_all(self) -> None:
         while queued := self._runs.take():
-            self._run(queued)
-            self._runs.note_ended(1)
+            if queued.run.calls_back:  # beside the others, since a callback may wait for them
+                threading.Thread(target=self._run, args=[queued], daemon=True).start()
+            else:
+                self._run(queued)
             del queued  # or it would keep its arrays until the next
 
     def _carry_all(self) -> None:
         while errand := self._errands.get():
             errand()
             del errand
-            if self._errands.empty() and self._completions:
-                count = len(self._completions)
-                self._report([self._completions.popleft() for _ in range(count)])
+            if self._errands.empty() and self._reports:
+                count = len(self._reports)
+                self._report([self._reports.popleft() for _ in range(count)])
                 if not self._runs.is_empty:
                     time.sleep(_GATHER_WALL_SECONDS)
 

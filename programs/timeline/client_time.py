@@ -75,6 +75,8 @@ class ClientTime:
                 return (yield from self._wait_any(node))
             case graph.Read():
                 return (yield from self._read(node))
+            case graph.Callbacks():
+                yield from self._call_back(node)
             case graph.Sleep():
                 return (yield from self._sleep(node))
             case graph.Mark():
@@ -176,6 +178,13 @@ class ClientTime:
         failure = self._health.failure_of(node.inputs)
         self._triggers.on_transfer()
         return self._answer(failure)
+
+    def _call_back(self, node: graph.Callbacks) -> Iterable[int]:
+        """Each trip costs the client a dispatch, and crosses the network twice."""
+        trips_ns = node.round_trips * (self._dispatch_ns + 2 * self._mode.latency_ns)
+        rate = min(self._link_bytes_per_second, self._pcie_bytes_per_second)
+        end_ns = self._clock_ns + trips_ns + nanoseconds(node.size_bytes / rate)
+        yield from self._spend("callback", self._clock_ns, end_ns, node.size_bytes)
 
     def _sleep(self, node: graph.Sleep) -> Steps:
         start_ns = self._clock_ns

@@ -10,6 +10,7 @@ EventKind = Literal[
     "transfer",
     "upload",
     "read",
+    "callback",
     "store",
     "wait",
     "sleep",

@@ -176,7 +176,7 @@ def started_head():
                 time.sleep(0.2)
             joining = environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
             yield Cluster(joining, f"http://127.0.0.1:{dashboard}")
-            assert not (home / "off-loopback").exists()
+            assert not (home / "off-loopback").exists(), (home / "off-loopback").read_text()
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -129,6 +129,14 @@ def test_what_can_never_fit_is_refused(options, message, service):
         command("run", "--server", service.address, *options.split(), str(service.script))
 
 
+def test_callbacks_need_byways_in_the_tenants_process(service):
+    stock, ours = service.tenant(), service.tenant("--slices", "1")
+    call = "jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(np.float32(2))"
+    assert all([answer(stock), answer(ours)])
+    assert "byways run --server" in answer(stock, call)
+    assert answer(ours, call) == "-2.0"
+
+
 def test_other_addresses_need_a_flag_and_get_a_warning():
     with pytest.raises(BywaysError, match=r"no authentication.*--allow-remote"):
         exposure_warning("0.0.0.0", allow_remote=False)

@@ -33,7 +33,7 @@ class NumpyProgram:
     def __init__(self, function):
         self.function = function
 
-    def run(self, inputs):
+    def run(self, inputs, call_script=None):
         return [{i: self.function(*(shards[i] for shards in inputs)) for i in inputs[0]}]
 
 

@@ -83,3 +83,11 @@ def test_it_has_no_effects_on_a_slice_that_is_down(x, tmp_path):
         touch(x).block_until_ready()
     byways.sleep(2)
     assert not (tmp_path / "touched").exists()
+
+
+def test_jit_on_cpu_devices_and_their_pinned_memory(x):
+    doubled = jax.jit(lambda x: 2 * x)(x)
+    pinned = jax.device_put(doubled, x.sharding.with_memory_kind("pinned_host"))
+    assert {device.device_kind for device in pinned.devices()} == {"cpu"}
+    assert pinned.sharding.memory_kind == "pinned_host"
+    np.testing.assert_array_equal(pinned, 2 * np.arange(16))

@@ -4,20 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas
 
 import byways
 
 X = np.ones((8, 128), np.float32)
 
 
-def _copy(x, out):
-    out[...] = x[...]
-
-
 UNSUPPORTED = {
-    "callbacks.*return the value": lambda x: jax.debug.print("{}", x),
-    "Pallas.*interpret=True": pallas.pallas_call(_copy, jax.ShapeDtypeStruct(X.shape, X.dtype)),
     "my_kernel.*replace it": jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct(X.shape, X.dtype)),
 }
 

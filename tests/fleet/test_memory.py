@@ -1,5 +1,6 @@
 """The HBM ledger. A v5e device has 15.75 GiB, and these tests compute none of what fills it."""
 
+import gc
 import math
 
 import jax
@@ -63,3 +64,15 @@ def test_real_arrays_that_cannot_fit_in_ram_are_refused():
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"real memory.*--shapes-only"):
             work(jax.device_put(np.float32(1), rows.update(spec=P()))).block_until_ready()
     assert jnp.ones(3).sum() == 3
+
+
+def test_memory_stats_follow_the_ledger():
+    device = jax.devices()[47]
+    gc.collect()
+    before = device.memory_stats()["bytes_in_use"]
+    x = jax.device_put(np.ones((1024, 1024), np.float32), device)
+    assert device.memory_stats()["bytes_in_use"] == before + 2**22
+    x.delete()
+    stats = device.memory_stats()
+    assert stats["bytes_in_use"] == before
+    assert before + 2**22 <= stats["peak_bytes_in_use"] < stats["bytes_limit"] == 15.75 * 2**30

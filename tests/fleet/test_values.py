@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -176,3 +178,29 @@ def test_pallas_in_interpret_mode():
 
     call = pallas.pallas_call(double, jax.ShapeDtypeStruct(X.shape, X.dtype), interpret=True)
     np.testing.assert_array_equal(call(X), 2 * X)
+
+
+@pytest.mark.parametrize("shape", ["6", "n"])
+def test_export(shape):
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+    exported = jax.export.export(jax.jit(lambda v: 2 * v))(like)
+    np.testing.assert_array_equal(exported.call(X[0, :6]), 2 * X[0, :6])
+
+
+def test_a_result_with_a_layout_of_its_own(slices):
+    layout = Layout((1, 0), tiling=((8, 128),))
+    result = jax.jit(jnp.negative, out_shardings=Format(layout, NamedSharding(slices[0], P("x"))))(
+        X
+    )
+    assert result.format.layout == layout
+    np.testing.assert_array_equal(result + 0, -X)
+
+
+def test_custom_partitioning_gives_its_functions_values(slices):
+    @custom_partitioning
+    def row_sums(x):
+        return x.cumsum(axis=1)
+
+    row_sums.def_partition(partition=None, sharding_rule="i j -> i j")
+    result = jax.jit(row_sums)(put(X, slices[0], "x"))
+    np.testing.assert_allclose(result, X.cumsum(axis=1), atol=1e-5)
