@@ -37,6 +37,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # or a head from `ray start` reports that they are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds a node to loopback
         "RAY_worker_niceness": "0",  # or other work on the machine starves the actors
         "RAY_AUTH_MODE": "token",
