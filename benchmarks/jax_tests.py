@@ -32,8 +32,9 @@ def read_log(log):
 
 def run_sample(options, log):
     """Starts a new fleet after each crash, for the files that have tests left."""
-    files = [f"tests/{name}_test.py" for name in options.files.split()]
+    files = [f"{name}_test.py" for name in options.files.split()]
     settings = {"each": options.each, "salt": options.salt, "log": str(log)}
+    settings["checkout"] = str(options.checkout.absolute())
     environment = os.environ | {
         "PYTHONPATH": str(SCRIPTS.absolute()),
         "SAMPLE": json.dumps(settings),
@@ -42,12 +43,18 @@ def run_sample(options, log):
         before = read_log(log)
         with tempfile.TemporaryDirectory() as out:
             fleet = f"run --embedded --wall-clock --tpu {options.tpu} --out {out}"
-            pytest = "-m pytest -q -p sample_plugin --continue-on-collection-errors"
+            # From within tests/, or the checkout's own jax would hide the installed one.
+            pytest = "-m pytest --rootdir . -c /dev/null --noconftest -q -p sample_plugin"
+            pytest += " --continue-on-collection-errors"
             timeout = f"--timeout {options.timeout} --timeout-method thread --tb line"
             command = [*BYWAYS, *f"{fleet} {pytest} {timeout}".split(), *files]
             with log.with_suffix(".txt").open("a") as output:
                 subprocess.call(
-                    command, cwd=options.checkout, env=environment, stdout=output, stderr=output
+                    command,
+                    cwd=options.checkout / "tests",
+                    env=environment,
+                    stdout=output,
+                    stderr=output,
                 )
         records = read_log(log)
         last = next(reversed(records.values()), None)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import core, sharding_impls
-from jaxlib import xla_client
+from jaxlib import lapack, xla_client
 from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
@@ -125,6 +125,8 @@ class CpuProgram:
         self._stubs: CallbackStubs | None = None
         self._running = threading.Lock()
         key = ("executable", source.code, source.options, source.tpu_precision, _processor())
+        if b"lapack_" in source.code:  # as from compute_on("device_host"); XLA would crash
+            lapack._lapack.initialize()
         lookup, entry = source.cache.get(*key)
         if entry is None:
             self._executable = self._compile(source)

@@ -28,7 +28,10 @@ def check_hbm(memory: Memory, fleet: Fleet) -> Refusal | None:
 
 
 def check_subslice(devices: Devices, fleet: Fleet, source: str) -> Refusal | None:
-    """Pathways runs a program within one host, or on a block of whole hosts."""
+    """Pathways runs a program within one host, or on a block of whole hosts.
+
+    Users have published its refusal of a 4x1x1 mesh on hosts of 2x2x1.
+    """
     devices_per_host = fleet.devices // fleet.hosts
     taken = Counter(map(fleet.host_of, devices))
     for index in fleet.slices_of(devices):
