@@ -4,11 +4,12 @@ The HLO interpreter is plain XLA, and fast. The TPU interpreter models memories,
 across devices, and calls back into the script for every load and store.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jax._src import callback, core
+from jax._src import callback, config, core
 from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd
 from jax.experimental.pallas import tpu as pltpu
@@ -16,6 +17,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from byways.programs.compiler.pallas_branches import MARK, PURE, WITH_CALLBACKS
+from byways.programs.compiler.pallas_dma import local_copies
 
 _Rule = Callable[..., Any]
 
@@ -79,8 +81,17 @@ def _interpret(
         # A TPU reads whatever lies past a buffer's end, and kernels mask it afterwards.
         interpret = pltpu.InterpretParams(out_of_bounds_reads="uninitialized")
         tokens = mlir.TokenSet.create([callback._OrderedIOEffect])
+    if "jaxprs" not in params:  # a mesh's kernel finds its blocks' memory spaces in these
+        ctx = ctx.replace(avals_in=[_plain(aval) for aval in ctx.avals_in])
     inner = ctx.replace(tokens_in=tokens, tokens_out=None)
-    return list(rule(inner, *operands, **{**params, "interpret": interpret}))
+    # JAX has checked the kernel's varying axes, and the interpreters' own loops would fail that.
+    with config._check_vma(False), local_copies() if mark == PURE else contextlib.nullcontext():
+        return list(rule(inner, *operands, **{**params, "interpret": interpret}))
+
+
+def _plain(aval: Any) -> Any:
+    """Without the memory space and the varying axes, on which values do not depend."""
+    return core.ShapedArray(aval.shape, aval.dtype) if isinstance(aval, core.ShapedArray) else aval
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -93,7 +104,8 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 def _needs_tpu_interpreter(equations: list[Any], params: dict[str, Any]) -> bool:
     """Whether the HLO interpreter might accept the kernel, and give other values than a TPU.
 
-    It runs devices in lockstep and cores in turn, and gives an aliased input its own copy.
+    It runs devices in lockstep and cores in turn, gives an aliased input its own copy, and does not
+    count what DMAs signal.
     """
     names = {equation.primitive.name for equation in equations}
     return (
@@ -101,6 +113,7 @@ def _needs_tpu_interpreter(equations: list[Any], params: dict[str, Any]) -> bool
         or params.get("mesh") is not None
         or "get_barrier_semaphore" in names
         or any(map(_is_remote, equations))
+        or {"dma_start", "semaphore_read"} <= names
         or ("dma_start" in names and bool(params["input_output_aliases"]))
     )
 
