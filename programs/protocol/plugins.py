@@ -64,6 +64,8 @@ _KINDS: Mapping[str, Callable[[Mapping[str, Any]], Executable]] = {
     "reshardRequest": Reshard,
     "bulk_persistence_write_request": persistence.Write,
     "bulk_persistence_read_request": persistence.Read,
+    "persistenceWriteRequest": lambda request: persistence.Write({"write_requests": [request]}),
+    "persistenceReadRequest": lambda request: persistence.Read({"read_requests": [request]}),
     side_channel.NAMING_PLUGIN: NameArrays,
 }
 _WORKAROUNDS = {"profileRequest": "the run's trace.json.gz holds the simulated timeline"}
