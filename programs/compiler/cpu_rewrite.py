@@ -13,7 +13,7 @@ from byways.programs.compiler.cpu_ragged import rewrite_ragged_all_to_all
 
 # On a host, shards are immutable, row-major and in the one kind of memory that it has.
 _PORT_HINTS = ("mhlo.memory_kind", "mhlo.layout_mode", "tf.aliasing_output", "jax.buffer_donor")
-_IDENTITIES = ("annotate_device_placement", "LayoutConstraint")
+_IDENTITIES = ("annotate_device_placement", "LayoutConstraint", "Pin", "Unpin")
 
 _UNSUPPORTED = {
     "tpu_custom_call": (
@@ -37,7 +37,10 @@ def rewrite_for_cpu(module: Any, *, tpu_precision: bool = False) -> None:
     main = ir.SymbolTable(module.operation)["main"]
     _remove_port_hints(main)
     _replace_token_ports(main)
-    for op in modules.all_operations(module):
+    ops = modules.all_operations(module)
+    if any(_target(op) in ("Pin", "CreateBuffer") for op in ops):
+        _replace_buffer_types(ops)
+    for op in ops:
         if "mhlo.frontend_attributes" in op.attributes and op.name == "func.call":
             del op.attributes["mhlo.frontend_attributes"]  # compute_on("device_host")
         if op.name == "stablehlo.custom_call":
@@ -48,8 +51,13 @@ def rewrite_for_cpu(module: Any, *, tpu_precision: bool = False) -> None:
             editing.replace_with_call(op, op.attributes["decomposition"].value, op.operands)
 
 
+def _target(op: Any) -> str:
+    is_custom_call = op.name == "stablehlo.custom_call"
+    return op.attributes["call_target_name"].value if is_custom_call else ""
+
+
 def _rewrite_custom_call(module: Any, op: Any) -> None:
-    target = op.attributes["call_target_name"].value
+    target = _target(op)
     if target in _UNSUPPORTED:
         raise UnsupportedError(_UNSUPPORTED[target])
     if target in _IDENTITIES:
@@ -62,10 +70,27 @@ def _rewrite_custom_call(module: Any, op: Any) -> None:
         name = modules.backend_config_name(op)
         config = {named.name: named.attr for named in op.attributes[name]}
         op.attributes[name] = ir.DictAttr.get(config | {"is_fallback": ir.BoolAttr.get(True)})
-    elif target == "AllocateBuffer":
+    elif target in ("AllocateBuffer", "CreateBuffer"):
         with ir.InsertionPoint(op):
             buffers = [editing.zeros(type_) for type_ in op.results.types]
         editing.replace(op, buffers)
+
+
+def _replace_buffer_types(ops: list[Any]) -> None:
+    """A pinned buffer has one user at a time, so an array gives the same values."""
+
+    def as_array(type_: Any) -> Any:
+        is_buffer = isinstance(type_, ir.MemRefType)
+        return ir.RankedTensorType.get(type_.shape, type_.element_type) if is_buffer else type_
+
+    for op in ops:
+        arguments = [value for region in op.regions for b in region for value in b.arguments]
+        for value in (*op.results, *arguments):
+            value.set_type(as_array(value.type))
+        if op.name == "func.func":
+            old = op.attributes["function_type"].value
+            new = ir.FunctionType.get([*map(as_array, old.inputs)], [*map(as_array, old.results)])
+            op.attributes["function_type"] = ir.TypeAttr.get(new)
 
 
 def _remove_port_hints(main: Any) -> None:

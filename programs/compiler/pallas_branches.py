@@ -25,6 +25,8 @@ def keep_kernels(module: Any) -> None:
 
 def keep_interpreters(module: Any) -> None:
     marks = {op.attributes[MARK].value for op in _marked(module)}
+    if not marks:
+        return
     if problems := marks - {PURE, WITH_CALLBACKS}:
         raise UnsupportedError(min(problems))
     if WITH_CALLBACKS in marks:
@@ -35,8 +37,7 @@ def keep_interpreters(module: Any) -> None:
         _run_in_order(main, token)
     for op in _marked(module):
         editing.replace_with_block(op, op.regions[1].blocks[0])
-    if marks:
-        modules.remove_unused_functions(module)
+    modules.remove_unused_functions(module)
 
 
 def _marked(root: Any) -> list[Any]:
@@ -47,15 +48,12 @@ def _marked(root: Any) -> list[Any]:
 def _run_in_order(block: Any, token: Any) -> Any:
     """Passes `token` through each kernel that calls back, and returns what it has become.
 
-    JAX's TPU interpreter holds one kernel at a time, and XLA:CPU would run independent ones at once.
+    JAX's TPU interpreter holds one kernel at a time, but XLA:CPU may run several at once.
     """
     for op in [view.operation for view in block.operations]:
         if not any(kernel.attributes[MARK].value == WITH_CALLBACKS for kernel in _marked(op)):
             continue
-        if MARK in op.attributes:
-            token = _interpret_after(op, token)
-        else:
-            token = _carry_through(op, token)
+        token = _interpret_after(op, token) if MARK in op.attributes else _carry_through(op, token)
     return token
 
 

@@ -17,7 +17,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from byways.programs.compiler.pallas_branches import MARK, PURE, WITH_CALLBACKS
+from byways.programs.compiler.pallas_cores import run_on_cores
 from byways.programs.compiler.pallas_dma import local_copies
+from byways.programs.cost.ir import describe
 
 _Rule = Callable[..., Any]
 
@@ -48,28 +50,30 @@ def _lower_values(
     """Fills the current block, and returns its mark. A failure matters only if it is to run."""
     block = ir.InsertionPoint.current.block
     jaxprs = params["jaxprs"] if "jaxprs" in params else [params["jaxpr"]]
-    if "jaxprs" in params:  # `pl.kernel` and `core_map`
-        rule = mpmd._mpmd_map_fallback_lowering
     equations = [equation for jaxpr in jaxprs for equation in _equations(jaxpr)]
-    marks = [WITH_CALLBACKS] if _needs_tpu_interpreter(equations, params) else [PURE, WITH_CALLBACKS]
-    problem = "an exported module cannot hold the callbacks that interpret it"
+    marks = (
+        [WITH_CALLBACKS] if _needs_tpu_interpreter(equations, params) else [PURE, WITH_CALLBACKS]
+    )
+    problems = []
     if ctx.module_context.lowering_parameters.for_export:
         marks.remove(WITH_CALLBACKS)
+        problems = ["an exported module cannot hold callbacks"]
     if any(equation.primitive.name in _HARDWARE_RANDOM for equation in equations):
         marks = []
-        problem = "it uses the TPU's own random number generator"
+        problems = ["it uses the TPU's own random number generator"]
     for mark in marks:
         try:
             stablehlo.return_(_interpret(rule, ctx, operands, params, mark))
         except Exception as error:  # the interpreters raise many kinds for what they lack
-            problem = f"JAX's interpreter raised {type(error).__name__}: {str(error)[:300]}"
+            problems.append(f"the interpreter ({mark}) raised {describe(error)}")
             for op in reversed(list(block.operations)):
                 op.erase()
         else:
             return mark
     stablehlo.return_(mlir.custom_call("AllocateBuffer", result_types=types, operands=[]).results)
     name = jaxprs[0].debug_info.func_src_info
-    return f"the Pallas kernel {name} has no values on CPUs: {problem}; run with --shapes-only"
+    reason = ", and ".join(problems)
+    return f"the Pallas kernel {name} has no values on CPUs: {reason}; run with --shapes-only"
 
 
 def _interpret(
@@ -81,11 +85,14 @@ def _interpret(
         # A TPU reads whatever lies past a buffer's end, and kernels mask it afterwards.
         interpret = pltpu.InterpretParams(out_of_bounds_reads="uninitialized")
         tokens = mlir.TokenSet.create([callback._OrderedIOEffect])
-    if "jaxprs" not in params:  # a mesh's kernel finds its blocks' memory spaces in these
+    is_on_cores = "jaxprs" in params  # from `pl.kernel` or `core_map`
+    if is_on_cores:
+        rule = mlir.lower_fun(run_on_cores) if mark == PURE else mpmd._mpmd_map_fallback_lowering
+    if mark == PURE or not is_on_cores:  # that fallback finds its blocks' memory spaces in these
         ctx = ctx.replace(avals_in=[_plain(aval) for aval in ctx.avals_in])
     inner = ctx.replace(tokens_in=tokens, tokens_out=None)
     # JAX has checked the kernel's varying axes, and the interpreters' own loops would fail that.
-    with config._check_vma(False), local_copies() if mark == PURE else contextlib.nullcontext():
+    with config._check_vma(new_val=False), local_copies() if mark == PURE else contextlib.nullcontext():
         return list(rule(inner, *operands, **{**params, "interpret": interpret}))
 
 
@@ -109,12 +116,10 @@ def _needs_tpu_interpreter(equations: list[Any], params: dict[str, Any]) -> bool
     """
     names = {equation.primitive.name for equation in equations}
     return (
-        "jaxprs" in params
-        or params.get("mesh") is not None
-        or "get_barrier_semaphore" in names
+        "get_barrier_semaphore" in names
         or any(map(_is_remote, equations))
         or {"dma_start", "semaphore_read"} <= names
-        or ("dma_start" in names and bool(params["input_output_aliases"]))
+        or ("dma_start" in names and "jaxpr" in params and bool(params["input_output_aliases"]))
     )
 
 
