@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
-from jax._src.lib import tpu
+from jax._src.lib import tpu  # type: ignore[attr-defined]
 from jaxlib.mlir import ir
 
 from byways.programs.cost.ir import Tensor

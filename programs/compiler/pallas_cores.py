@@ -56,7 +56,7 @@ def _on_core(item: Any, axis_name: str, index: int) -> Any:
     within = partial(_on_core, axis_name=axis_name, index=index)
     if isinstance(item, core.Jaxpr):
         return item.replace(eqns=[_equation_on_core(e, axis_name, index) for e in item.eqns])
-    if isinstance(item, getattr(core, "ClosedJaxpr", core.Jaxpr)):  # later versions have one class
+    if type(item) is getattr(core, "ClosedJaxpr", None):  # which later versions lack
         return item.replace(jaxpr=within(item.jaxpr))
     return tuple(map(within, item)) if type(item) is tuple else item
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax._src.pallas.mosaic import primitives
 from jax._src.state import discharge, indexing, types, utils
+from jax.experimental.pallas import Slice
 
 _is_active = contextvars.ContextVar("is_active", default=False)
 
@@ -86,7 +87,7 @@ class _Indexed:
 
     def _positions(self, array: Any) -> Any:
         index, length = self.index, array.shape[self.axis]
-        if not isinstance(index, indexing.Slice):
+        if not isinstance(index, Slice):
             return index
         steps = jnp.arange(length if index.is_dynamic_size else index.size)
         return jnp.where(steps < index.size, index.start + steps * index.stride, length)
@@ -138,12 +139,12 @@ def _axis_views(indexer: Any) -> Iterator[_Indexed]:
     for index, length in zip(indexer.indices, indexer.shape, strict=True):
         if not _is_whole(index, length):
             yield _Indexed(axis, index)
-        if isinstance(index, indexing.Slice):  # a scalar removes its axis
+        if isinstance(index, Slice):  # a scalar removes its axis
             axis += 1
 
 
 def _is_whole(index: Any, length: Any) -> bool:
-    if not isinstance(index, indexing.Slice):
+    if not isinstance(index, Slice):
         return False
     numbers = (index.start, index.size, index.stride, length)
     return all(isinstance(n, int) for n in numbers) and numbers == (0, length, 1, length)

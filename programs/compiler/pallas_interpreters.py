@@ -92,7 +92,10 @@ def _interpret(
         ctx = ctx.replace(avals_in=[_plain(aval) for aval in ctx.avals_in])
     inner = ctx.replace(tokens_in=tokens, tokens_out=None)
     # JAX has checked the kernel's varying axes, and the interpreters' own loops would fail that.
-    with config._check_vma(new_val=False), local_copies() if mark == PURE else contextlib.nullcontext():
+    with (
+        config._check_vma(new_val=False),
+        local_copies() if mark == PURE else contextlib.nullcontext(),
+    ):
         return list(rule(inner, *operands, **{**params, "interpret": interpret}))
 
 

@@ -36,7 +36,7 @@ def install(
     elif previous.shapes_only != shapes_only:
         import jax
 
-        jax.clear_caches()  # type: ignore[no-untyped-call]
+        jax.clear_caches()
 
 
 def _wrap(primitive_name: str, module: Any) -> None:
