@@ -85,11 +85,13 @@ class CallbackServer:
             self._run(call, function)
 
     def _run(self, call: Call, function: Callable[..., Any]) -> None:
+        import jax
         import numpy as np
 
         self._started_wall_seconds[call.number] = time.monotonic()
         try:
-            results = function(*pickle.loads(call.arguments))
+            with jax.default_device(jax.devices("cpu")[0]):
+                results = function(*pickle.loads(call.arguments))
             arrays = [result if result is None else np.asarray(result) for result in results]
             reply = Reply(call.number, results=pickle.dumps(arrays))
         except BaseException:

@@ -69,6 +69,7 @@ def _patch_jax_once() -> None:
         return link.call(kind="memory_stats", device=device.id) if is_tpu else None
 
     xla.device_class().memory_stats = memory_stats
+    xla.analyse_lowered_costs_on_cpu()
     callback_lowering.install(_CallbackHost())
     xla.inline_custom_partitioning(on_use=lambda: _tell(kind="assumed", note=_OWN_PARTITIONING))
 

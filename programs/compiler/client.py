@@ -137,3 +137,15 @@ def inline_custom_partitioning(on_use: Callable[[], None]) -> None:
         return mlir.lower_fun(core.jaxpr_as_fun(call), multiple_results=True)(context, *values)
 
     mlir.register_lowering(custom_partitioning.custom_partitioning_p, lower, platform="tpu")
+
+
+def analyse_lowered_costs_on_cpu() -> None:
+    """`lowered.cost_analysis()` counts a module's operations, and needs a local client for that."""
+    import jax
+    from jaxlib import _jax
+
+    analyse = _jax.hlo_module_cost_analysis
+    patched: Any = _jax
+    patched.hlo_module_cost_analysis = lambda _, module: analyse(
+        jax.devices("cpu")[0].client, module
+    )

@@ -72,12 +72,6 @@ def _inline_calls(symbols: Any, name: str, done: set[str]) -> None:
         copy.erase()
 
 
-def partitioned_text(code: bytes) -> str:
-    with open_module(code) as module:
-        partition(module)
-        return str(module)
-
-
 def all_operations(root: Any) -> list[Any]:
     """The operations at and below `root`, outer ones first."""
     found = []

@@ -7,7 +7,7 @@ from byways.programs import graph, journal
 from byways.programs.compiler import shardings
 from byways.programs.controller.client import Client, Program
 from byways.programs.controller.errors import RequestError
-from byways.programs.controller.values import buffer_of
+from byways.programs.controller.values import Array, buffer_of
 from byways.programs.protocol import devices, wire
 from byways.programs.protocol.executable import Executable, Launch
 from byways.programs.protocol.handles import Handles
@@ -34,14 +34,20 @@ class ColocatedFunction(Executable):
     ) -> Launch:
         """It may have effects, so it waits until the timeline says that its arguments were made."""
         arrays = [handles[handle] for handle in arguments]
-        expected = [self._program.devices] * self._argument_count
-        if [array.spec.devices for array in arrays] != expected:
+        expected = [set(self._program.devices)] * self._argument_count
+        if [set(array.spec.devices) for array in arrays] != expected:
             raise RequestError("INVALID_ARGUMENT", f"these are not the arguments of {self.name}")
+        arrays = list(map(self._in_own_order, arrays))
         await self._client.wait(arrays)
         return Launch(self._client.execute(self._program, arrays, donates=False).results)
 
     def unload(self) -> None:
         self._client.unload(self._program)
+
+    def _in_own_order(self, array: Array) -> Array:
+        """An argument may list the function's devices in another order."""
+        refs = dict(zip(array.spec.devices, array.refs(), strict=True))
+        return Array.assemble(array.spec, [refs[device] for device in self._program.devices])
 
 
 async def load_function(handles: Handles, data: bytes) -> ColocatedFunction:

@@ -9,13 +9,14 @@ from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
 from byways.programs import journal
 from byways.programs.callback_messages import TABLE_OPTION, CallbackTable
-from byways.programs.compiler import modules, shardings
+from byways.programs.compiler import shardings
 from byways.programs.controller.analysis import Analysis, analyse
 from byways.programs.controller.callbacks import Callbacks
 from byways.programs.controller.client import Client, Program
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.hosts import Task
 from byways.programs.controller.placement import HostProgram
+from byways.programs.controller.program_text import program_text
 from byways.programs.controller.state import FleetState
 from byways.programs.controller.values import buffer_of
 from byways.programs.cost.ir import Port
@@ -124,7 +125,7 @@ class XlaExecutable(Executable):
         }
 
     def text(self) -> str:
-        return modules.partitioned_text(self._request.code)
+        return program_text(self._request.code)
 
     def unload(self) -> None:
         self._client.unload(self._program)
@@ -135,7 +136,7 @@ class XlaExecutable(Executable):
     def _shardings(self, ports: Sequence[Port], chosen: list[bytes] | None) -> list[bytes]:
         if chosen is None:
             return [shardings.op_sharding_of(port.tensor, len(self.device_ids)) for port in ports]
-        return chosen or [shardings.REPLICATED] * len(ports)
+        return chosen[: len(ports)] or [shardings.REPLICATED] * len(ports)  # () has one too
 
     def _spec(self, port: Port, sharding: bytes) -> ArraySpec:
         return ArraySpec(

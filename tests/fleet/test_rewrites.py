@@ -69,7 +69,7 @@ def test_only_the_donations_that_results_reuse_are_deleted():
     assert [v.is_deleted() for v in (first, second, larger)] == [True, False, False]
 
 
-@pytest.mark.parametrize("devices", [16])
+@pytest.mark.parametrize("devices", [4, 16])
 def test_a_program_may_return_nothing(devices):
     data = jax.device_put(np.ones(16), rows(devices))
     assert jax.jit(lambda v: None, keep_unused=True)(data) is None

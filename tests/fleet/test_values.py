@@ -166,7 +166,9 @@ def test_ahead_of_time_compilation(slices):
     compiled = jax.jit(lambda x: x @ x).lower(x).compile()
     assert compiled.input_shardings[0] == (x.sharding,)
     assert compiled.cost_analysis()["flops"] >= 2 * 32**3 / 16
+    assert jax.jit(jnp.matmul).lower(X, X).cost_analysis()["flops"] == 2 * 32**3
     assert "dot_general" in compiled.as_text()
+    assert re.search(r"all-gather.*test_values.py", compiled.as_text())
     np.testing.assert_allclose(compiled(x), X @ X, atol=1e-4)
 
 
