@@ -1,6 +1,7 @@
 """What a block saves by doing things at once: transfers beside compute, and reads ahead of use."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ class Stage:
 FREE_STAGE = Stage(resource=None)
 
 
-def prefetch(stages: list[list[Stage]], trips: int, limit_seconds: float) -> float:
+def prefetch(stages: list[list[Stage]], trips: float, limit_seconds: float) -> float:
     """Shortens, in place, the kernels whose reads fit in earlier kernels' idle HBM time.
 
     `stages` has a list for each kernel. Returns the seconds saved in one trip.
@@ -42,7 +43,7 @@ def prefetch(stages: list[list[Stage]], trips: int, limit_seconds: float) -> flo
         return min(max(idle_seconds + stage.hbm_idle_seconds - 2 * saved, 0), limit_seconds)
 
     idle_seconds = 0.0
-    if trips != 1:  # in a loop, the previous trip leaves idle time too
+    if trips > 1:  # in a loop, the previous trip leaves idle time too
         for own in stages:
             idle_seconds = idle_after(own[0], idle_seconds)
     total_seconds = 0.0
@@ -60,13 +61,12 @@ def prefetch(stages: list[list[Stage]], trips: int, limit_seconds: float) -> flo
     return total_seconds
 
 
-def waits_of(plan: Plan, stages: list[list[Stage]], trips: int, limit_seconds: float) -> Waits:
+def waits_of(plan: Plan, stages: list[list[Stage]], trips: float, limit_seconds: float) -> Waits:
     """The waits in all `trips` of a block. A loop's transfers overlap the neighbouring trips."""
-    if trips <= _PLAYED_TRIPS:
-        weights = {trips: 1}
-    else:
-        later_trips = trips - _PLAYED_TRIPS
-        weights = {_PLAYED_TRIPS: 1 + later_trips, _PLAYED_TRIPS - 1: -later_trips}
+    played = min(math.ceil(trips), _PLAYED_TRIPS)
+    weights = {played: 1.0}
+    if further_trips := trips - played:  # negative for a mean between two whole numbers
+        weights = {played: 1 + further_trips, played - 1: -further_trips}
     waits: Waits = defaultdict(float)
     for played_trips, weight in weights.items():
         scheduler = _ListScheduler(_unroll(plan, stages, played_trips), limit_seconds)

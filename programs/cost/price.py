@@ -1,6 +1,7 @@
 """Prices a program: kernels on the core, with collectives and offloads overlapping them."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 import numpy as np
@@ -12,6 +13,7 @@ from byways.programs.cost import loops
 from byways.programs.cost.collectives import Collectives
 from byways.programs.cost.fused import Fused
 from byways.programs.cost.fusion import Kernel, Plan
+from byways.programs.cost.ground import outside_ground
 from byways.programs.cost.ir import Op, Program, describe
 from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, OFFLOADS, UPDATES
 from byways.programs.cost.memory import Memory
@@ -48,6 +50,8 @@ class Price:
     ops: tuple[OpTime, ...]  # the costliest first
     unpriced: tuple[str, ...]  # what the price leaves out
     assumed: tuple[str, ...]  # what it could not know from the program
+    # Seconds of the run, by the name of what lies outside the measured ground. The most first.
+    seconds_outside: tuple[tuple[str, float], ...]
 
     @property
     def seconds(self) -> float:
@@ -78,35 +82,45 @@ class _Totals:
     dcn_bytes: float = 0.0
     # By an operation's kind and source.
     op_seconds: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
+    seconds_outside: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
     def seconds(self) -> float:
         seconds = self.mxu_seconds + self.memory_seconds + self.ici_seconds
         return seconds + self.dcn_wait_seconds + self.dcn_stall_seconds + self.host_seconds
 
-    def add(self, other: "_Totals", times: int = 1) -> None:
+    def add(self, other: "_Totals", times: float = 1) -> None:
         for name in _AMOUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name) * times)
         for op, seconds in other.op_seconds.items():
             self.op_seconds[op] += seconds * times
+        for name, seconds in other.seconds_outside.items():
+            self.seconds_outside[name] += seconds * times
 
 
 _AMOUNTS = [amount.name for amount in fields(_Totals) if amount.type is float]
 
 
-def price_program(program: Program, devices: Devices, links: Links) -> Price:
-    """The price of one run of `program` on `devices`, given the state of the links."""
+def price_program(
+    program: Program, devices: Devices, links: Links, counts: Mapping[int, int] | None = None
+) -> Price:
+    """The price of one run of `program` on `devices`, given the state of the links.
+
+    `counts` has what a real run's counters read: its loops' trips, and its branches' turns.
+    """
     chip = links.fleet.chip
     collectives = Collectives(devices, links.fleet)
     try:
-        return price_fused(Fused(program, chip), collectives, links)
+        return price_fused(Fused(program, chip), collectives, links, counts)
     except Exception as error:  # a gap in the model must not stop a program that can run
         return price_fused(Fused(program.without_body(error), chip), collectives, links)
 
 
-def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
+def price_fused(
+    fused: Fused, collectives: Collectives, links: Links, counts: Mapping[int, int] | None = None
+) -> Price:
     """As `price_program`, for a caller that prices one program at many rates."""
-    pricer = _Pricer(fused, collectives, links)
+    pricer = _Pricer(fused, collectives, links, counts)
     total = pricer.block(fused.plan, outer={})
     total.host_seconds += LAUNCH_SECONDS
     exposed_share = 0.0
@@ -129,6 +143,7 @@ def price_fused(fused: Fused, collectives: Collectives, links: Links) -> Price:
         ops=tuple(sorted(ops, key=lambda op: -op.seconds)),
         unpriced=(*fused.program.caveats, *dict.fromkeys(pricer.unpriced)),
         assumed=tuple(dict.fromkeys(pricer.assumed)),
+        seconds_outside=tuple(sorted(total.seconds_outside.items(), key=lambda item: -item[1])),
     )
 
 
@@ -160,7 +175,10 @@ class _Pricer:
     Each method that prices a kernel adds to `total`, and returns the stages that `overlap` plays.
     """
 
-    def __init__(self, fused: Fused, collectives: Collectives, links: Links) -> None:
+    def __init__(
+        self, fused: Fused, collectives: Collectives, links: Links, counts: Mapping[int, int] | None
+    ) -> None:
+        self._counts = counts
         self._fused = fused
         self._collectives = collectives
         self._links = links
@@ -172,7 +190,7 @@ class _Pricer:
         self.unpriced: list[str] = []
         self.assumed: list[str] = []
 
-    def block(self, plan: Plan, outer: loops.Known, trips: int = 1) -> _Totals:
+    def block(self, plan: Plan, outer: loops.Known, trips: float = 1) -> _Totals:
         """The totals for `trips` runs of a block, one after another."""
         known = loops.fold_all(plan.block.ops, outer)
         one_trip = _Totals()
@@ -184,7 +202,12 @@ class _Pricer:
         return total
 
     def _add_transfers(
-        self, plan: Plan, stages: list[list[Stage]], trips: int, core_seconds: float, total: _Totals
+        self,
+        plan: Plan,
+        stages: list[list[Stage]],
+        trips: float,
+        core_seconds: float,
+        total: _Totals,
     ) -> None:
         """Adds the time that the core loses to the block's transfers."""
         busy_seconds: dict[Medium, float] = defaultdict(float)
@@ -230,23 +253,37 @@ class _Pricer:
             total.add(inner)
             return [Stage(resource=CORE, seconds=inner.seconds)]
         if root.kind in COLLECTIVES:
-            return self._collective(root, total)
-        if root.kind in OFFLOADS:
-            return [self._offload(root, total)]
-        if self._is_free(kernel):
+            stages = self._collective(root, total)
+        elif root.kind in OFFLOADS:
+            stages = [self._offload(root, total)]
+        elif self._is_free(kernel):
             return [FREE_STAGE]
-        self._note_limits(kernel)
-        return [self._compute(kernel, plan, total)]
+        else:
+            self._note_limits(kernel)
+            stages = [self._compute(kernel, plan, total)]
+        if (name := outside_ground(kernel, self._chip)) is not None:
+            total.seconds_outside[name] += sum(stage.seconds for stage in stages)
+        return stages
 
-    def _loop(self, kernel: Kernel, known: loops.Known) -> _Totals:
-        op = kernel.root
+    def _counted(self, op: Op) -> tuple[float, ...] | None:
+        """A loop's mean trips, or each branch's share of turns, if a real run counted them."""
+        if self._counts is None or op.attributes.get("counter") is None:
+            return None
+        return loops.counted(op, self._counts)
+
+    def _trips(self, op: Op, known: loops.Known) -> float:
+        if (counted := self._counted(op)) is not None:
+            return counted[0]
         trips = loops.trips(op, known)
         if trips.count is None:
             self.unpriced.append(_at(op, "all but one trip of a loop with no static bound"))
         elif not trips.exact:
             self.assumed.append(_at(op, f"a loop runs to its bound of {trips.count} trips"))
-        count = 1 if trips.count is None else trips.count
-        inside = loops.invariants(op, known)
+        return 1 if trips.count is None else trips.count
+
+    def _loop(self, kernel: Kernel, known: loops.Known) -> _Totals:
+        count = self._trips(kernel.root, known)
+        inside = loops.invariants(kernel.root, known)
         total = _Totals()
         for plan in kernel.plans:
             total.add(self.block(plan, inside, count))
@@ -254,6 +291,11 @@ class _Pricer:
 
     def _conditional(self, kernel: Kernel, known: loops.Known) -> _Totals:
         branches = [self.block(plan, known) for plan in kernel.plans]
+        if (shares := self._counted(kernel.root)) is not None:
+            total = _Totals()
+            for branch, share in zip(branches, shares, strict=True):
+                total.add(branch, share)
+            return total
         branches.sort(key=lambda branch: branch.seconds)
         if branches[-1].seconds > branches[0].seconds:
             self.assumed.append(_at(kernel.root, "a conditional takes its slowest branch"))
