@@ -51,7 +51,7 @@ class Price:
     unpriced: tuple[str, ...]  # what the price leaves out
     assumed: tuple[str, ...]  # what it could not know from the program
     # Seconds of the run, by the name of what lies outside the measured ground. The most first.
-    seconds_outside: tuple[tuple[str, float], ...]
+    seconds_outside: tuple[tuple[str, float], ...] = ()
 
     @property
     def seconds(self) -> float:
