@@ -245,6 +245,8 @@ class _Reader:
                 return {"groups": self._replica_groups(value)}
             case "source_target_pairs":
                 return {"pairs": np.array(value).reshape(-1, 2)}
+            case "byways.counter":
+                return {"counter": value.value}
             case "call_target_name":
                 return {"target": value.value}
             case "comparison_direction":
