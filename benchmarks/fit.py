@@ -1,16 +1,27 @@
-"""Fits `cluster/calibration.py` to the published measurements, and again without each model family.
+"""Fits `cluster/calibration.py` to the measurements, and again without each family of programs.
 
-It minimizes squared log errors, damped beyond 10%, plus a pull towards `PRIORS`, so that a chip
-with no data for a constant keeps the assumed value.
+    .venv-compat/bin/python benchmarks/fit.py KERNEL_FOLDER MAXTEXT_FOLDER [--every N]
+
+The folders hold the programs that kernels.py, layers.py and maxtext.py have lowered. It minimizes
+squared log errors, damped beyond 10%, plus a pull towards `PRIORS`, so that a chip with no data for
+a constant keeps the assumed value. The errors on left-out families then set the ranges.
 """
 
-from dataclasses import asdict, dataclass, fields, replace
+import argparse
+from collections import Counter
+from dataclasses import asdict, astuple, dataclass, fields
+from pathlib import Path
 
+import kernels
+import layers
+import maxtext
 import numpy as np
-from published import Case, microbenchmarks, summarize, training_runs
+import ranges
+from published import Case, microbenchmarks, training_runs
 from scipy.optimize import least_squares
 
-from byways.cluster.calibration import Tuning
+from byways.cluster.calibration import PRIORS, TUNINGS, Tuning
+from byways.programs.cost.ranges import time_shares
 
 NAMES = [field.name for field in fields(Tuning)]
 PER_CHIP = [
@@ -23,23 +34,7 @@ PER_CHIP = [
 SHARED = [name for name in NAMES if name not in PER_CHIP]
 FRACTIONS = [name for name in NAMES if name.endswith("efficiency") or name == "overlap"]
 
-# Vector rates: 8 x 128 lanes, by assumed ALUs and clocks.
-VECTOR = {"v4": 4.3e12, "v5e": 6.1e12, "v5p": 1.4e13, "v6e": 7.2e12, "tpu7x": 9e12}
-ASSUMED = Tuning(
-    mxu_efficiency=0.85,
-    vector_ops_per_second=1e13,
-    overlap=0.9,
-    collective_start_seconds=2e-6,
-    hbm_efficiency=0.85,
-    narrow_efficiency=0.85,
-    gather_row_seconds=1e-8,
-    ici_efficiency=0.95,
-    reduce_efficiency=0.75,
-    dcn_efficiency=0.33,
-    dcn_round_seconds=5e-4,
-)
-PRIORS = {chip: replace(ASSUMED, vector_ops_per_second=rate) for chip, rate in VECTOR.items()}
-
+WHOLE_STEPS = ("training", "maxtext")
 STEP = -0.02  # of a parameter, to measure a slope; downwards, since fractions stop at 1
 
 
@@ -61,7 +56,7 @@ class Parameter:
 
     @property
     def ceiling(self) -> float:
-        return -np.log(getattr(ASSUMED, self.name)) if self.name in FRACTIONS else np.inf
+        return -np.log(getattr(PRIORS["v4"], self.name)) if self.name in FRACTIONS else np.inf
 
 
 PARAMETERS = [Parameter(name, chip) for chip in PRIORS for name in PER_CHIP]
@@ -86,9 +81,8 @@ def log_errors(cases: list[Case], parameters: np.ndarray) -> np.ndarray:
     return np.log([c.seconds(chosen[c.fleet.chip.name]) / c.measured_seconds for c in cases])
 
 
-def slopes(cases: list[Case], parameters: np.ndarray) -> np.ndarray:
+def slopes(cases: list[Case], parameters: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """A case depends on one chip, so one step measures a constant's slope for all chips."""
-    errors = log_errors(cases, parameters)
     result = np.zeros((len(cases), len(parameters)))
     for name in NAMES:
         step = np.array([STEP if parameter.name == name else 0 for parameter in PARAMETERS])
@@ -102,28 +96,56 @@ def slopes(cases: list[Case], parameters: np.ndarray) -> np.ndarray:
 def weights(cases: list[Case]) -> np.ndarray:
     """Rows that differ only in size are not independent, so each such set counts for less."""
     sets = [(c.group, c.family, c.fleet.chip.name) for c in cases]
-    return np.array([(2 if key[0] == "training" else 1) * sets.count(key) ** -0.25 for key in sets])
+    sizes = Counter(sets)
+    return np.array([(2 if key[0] in WHOLE_STEPS else 1) * sizes[key] ** -0.25 for key in sets])
 
 
-def improve(cases: list[Case], start: np.ndarray) -> np.ndarray:
-    """Solves the problem as linearized at `start`. Pricing is too slow for the solver to call."""
-    errors = log_errors(cases, start)
-    slope = slopes(cases, start)
-    weight = weights(cases)
+@dataclass(frozen=True)
+class Linearized:
+    """The errors near one set of parameters. Pricing is too slow for the solver to call."""
 
-    def residuals(x: np.ndarray) -> np.ndarray:
-        return np.concatenate([weight * (errors + slope @ (x - start)), PULLS * x])
+    start: np.ndarray
+    errors: np.ndarray
+    slopes: np.ndarray
 
-    bounds = start - 0.7, np.minimum(start + 0.7, CEILINGS)
-    return least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1).x
+    @classmethod
+    def at(cls, cases: list[Case], start: np.ndarray) -> "Linearized":
+        errors = log_errors(cases, start)
+        return cls(start, errors, slopes(cases, start, errors))
+
+    def solve(self, weight: np.ndarray) -> np.ndarray:
+        """A row with no weight is left out."""
+
+        def residuals(x: np.ndarray) -> np.ndarray:
+            errors = self.errors + self.slopes @ (x - self.start)
+            return np.concatenate([weight * errors, PULLS * x])
+
+        bounds = self.start - 0.7, np.minimum(self.start + 0.7, CEILINGS)
+        return least_squares(residuals, self.start, bounds=bounds, loss="soft_l1", f_scale=0.1).x
 
 
-def fit(cases: list[Case], rounds: int) -> np.ndarray:
-    """Gauss-Newton, from the priors."""
-    parameters = np.zeros(len(PARAMETERS))
-    for _ in range(rounds):
-        parameters = improve(cases, parameters)
-    return parameters
+def parameters_in_use() -> np.ndarray:
+    chips = [parameter.chip or "v4" for parameter in PARAMETERS]
+    ratios = [
+        getattr(TUNINGS[chip], parameter.name) / getattr(PRIORS[chip], parameter.name)
+        for chip, parameter in zip(chips, PARAMETERS, strict=True)
+    ]
+    return np.minimum(np.log(ratios), CEILINGS - 1e-9)
+
+
+def left_out(cases: list[Case], problem: Linearized) -> tuple[np.ndarray, np.ndarray]:
+    """Each case's log error and time shares, under a fit that has no row of its family."""
+    families = np.array([case.family or case.group for case in cases])
+    errors = np.zeros(len(cases))
+    shares = np.zeros((len(cases), 4))
+    for family in np.unique(families):
+        chosen = tunings(problem.solve(weights(cases) * (families != family)))
+        for index in np.flatnonzero(families == family):
+            case = cases[index]
+            price = case.price(chosen[case.fleet.chip.name])
+            errors[index] = np.log((price.seconds + case.extra_seconds) / case.measured_seconds)
+            shares[index] = astuple(time_shares(price))
+    return errors, shares
 
 
 def print_constants(fitted: dict[str, Tuning]) -> None:
@@ -135,18 +157,42 @@ def print_constants(fitted: dict[str, Tuning]) -> None:
         print(f"{name}: float = {getattr(fitted['v4'], name):.3g}")
 
 
+def print_errors(cases: list[Case], fitted: np.ndarray, unseen: np.ndarray, widths: np.ndarray):
+    print("| Rows | Count | Median | 90th | Worst | Left out: median | 90th | Worst | In range |")
+    groups = np.array([case.group for case in cases])
+    for group in dict.fromkeys(groups):
+        own = groups == group
+        figures = [np.quantile(abs(np.expm1(e[own])), (0.5, 0.9, 1)) for e in (fitted, unseen)]
+        cells = [*np.concatenate(figures), np.mean(abs(unseen[own]) <= widths[own])]
+        print(f"| {group} | {own.sum()} |", " | ".join(f"{cell:.0%}" for cell in cells), "|")
+    print("| Step | Measured, s | Error | Left out | Range, either way |")
+    for case, *errors, width in zip(cases, fitted, unseen, widths, strict=True):
+        if case.group in WHOLE_STEPS:
+            cells = [f"{np.expm1(error):+.0%}" for error in errors]
+            print(f"| {case.id} | {case.measured_seconds:.2f} |", " | ".join(cells), end=" | ")
+            print(f"{np.expm1(width):.0%} |")
+
+
 def main() -> None:
-    runs = training_runs()
-    cases = runs + microbenchmarks()
-    print_constants(tunings(fit(cases, rounds=5)))
-    print("| Family left out | Rows | Mean error | Worst |\n|---|---|---|---|", flush=True)
-    held_out = []
-    for family in sorted({run.family for run in runs}):
-        rest = fit([case for case in cases if case.family != family], rounds=3)
-        errors = np.expm1(log_errors([run for run in runs if run.family == family], rest)).tolist()
-        held_out += errors
-        print(f"| {family} | {summarize(errors)} |", flush=True)
-    print(f"| All | {summarize(held_out)} |")
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("kernel_folder", type=Path)
+    parser.add_argument("maxtext_folder", type=Path)
+    parser.add_argument("--every", type=int, default=6, help="take every Nth kernel")
+    parser.add_argument("--rounds", type=int, default=2, help="of Gauss-Newton")
+    options = parser.parse_args()
+    cases = training_runs() + maxtext.cases(options.maxtext_folder) + microbenchmarks()
+    cases += layers.cases(options.kernel_folder) + kernels.cases(
+        options.kernel_folder, options.every
+    )
+    parameters = parameters_in_use()
+    for _ in range(options.rounds):
+        problem = Linearized.at(cases, parameters)
+        parameters = problem.solve(weights(cases))
+    print_constants(tunings(parameters))
+    unseen, shares = left_out(cases, problem)
+    uncertainty = ranges.fit_uncertainty(shares, unseen, weights(cases))
+    print(uncertainty)
+    print_errors(cases, log_errors(cases, parameters), unseen, ranges.widths(shares, uncertainty))
 
 
 if __name__ == "__main__":

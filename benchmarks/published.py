@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from byways._estimate import inputs
 from byways._estimate.mesh import mesh_devices
 from byways._estimate.workload import Workload
-from byways.cluster.calibration import Tuning
+from byways.cluster.calibration import HOST_TIMING_SECONDS, Tuning
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.network.links import Links
 from byways.cluster.slice_names import parse_slice
@@ -27,9 +27,6 @@ from byways.programs.cost.fused import Fused
 from byways.programs.cost.price import Price, price_fused
 
 DATA = Path(__file__).parent / "data"
-
-# Assumed: what timing from the host adds. The smallest host-timed rows take 119 to 150 us.
-HOST_TIMING_SECONDS = 115e-6
 
 
 @dataclass(frozen=True, kw_only=True)

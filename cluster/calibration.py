@@ -6,8 +6,9 @@ have data of their own for each field. The other constants are published or assu
 
 from dataclasses import dataclass
 
-# Published: about the device time of the smallest TPU7x matmul.
+# Fitted by eye to the smallest matmuls of microbenchmarks.csv, which are therefore in-sample.
 LAUNCH_SECONDS = 1.5e-6
+HOST_TIMING_SECONDS = 115e-6  # what timing from the host adds to a measurement
 
 # Assumed: how XLA fuses, and where it keeps values.
 VMEM_SHARE = 0.25  # the most of VMEM that one value may keep between kernels
@@ -20,8 +21,23 @@ TRANSCENDENTAL_OPS = 3  # vector operations for each element
 RANDOM_OPS = 20  # likewise
 RAMP_BYTES = 16 * 2**20  # moved before its first block can be computed, and after its last
 
-# Assumed, from the errors that `benchmarks/hbm.py` measures: the share of a peak that may be wrong.
-HBM_UNCERTAINTY = 0.15
+# Fitted by `benchmarks/ranges.py`: the shares of its temporaries by which a peak may be off.
+TEMPORARIES_OVERESTIMATED = 0.25
+TEMPORARIES_UNDERESTIMATED = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeUncertainty:
+    """For each part of a price, the log of the factor by which it may be off, either way."""
+
+    mxu: float
+    memory: float
+    network: float
+    outside: float  # for work that no measurement covers
+
+
+# Fitted by `benchmarks/ranges.py` to left-out errors, except `outside`, which is assumed.
+TIME_UNCERTAINTY = TimeUncertainty(mxu=0.1, memory=0.3, network=0.3, outside=1.1)
 
 
 @dataclass(frozen=True)
@@ -79,4 +95,24 @@ TUNINGS = {
         collective_start_seconds=9.12e-06,
         hbm_efficiency=0.878,
     ),
+}
+
+# Assumed: what the fit pulls each constant towards. Vector rates are 8 x 128 lanes, by assumed ALUs
+# and clocks.
+_PRIOR_VECTOR_RATES = {"v4": 4.3e12, "v5e": 6.1e12, "v5p": 1.4e13, "v6e": 7.2e12, "tpu7x": 9e12}
+PRIORS = {
+    chip: Tuning(
+        mxu_efficiency=0.85,
+        vector_ops_per_second=rate,
+        overlap=0.9,
+        collective_start_seconds=2e-6,
+        hbm_efficiency=0.85,
+        narrow_efficiency=0.85,
+        gather_row_seconds=1e-8,
+        ici_efficiency=0.95,
+        reduce_efficiency=0.75,
+        dcn_efficiency=0.33,
+        dcn_round_seconds=5e-4,
+    )
+    for chip, rate in _PRIOR_VECTOR_RATES.items()
 }

@@ -31,6 +31,14 @@ class Compilation:
 
 
 @dataclass(frozen=True)
+class Repriced:
+    """A program whose cost depends on data has had its slowest run yet."""
+
+    name: str
+    price: Price
+
+
+@dataclass(frozen=True)
 class HbmWarning:
     """A request overflowed HBM, or came too close to call."""
 
@@ -97,7 +105,7 @@ class Notice:
     text: str
 
 
-Entry = (Event | Compilation | InjectedFault | ReplacedHost | Notice) | (
+Entry = (Event | Compilation | Repriced | InjectedFault | ReplacedHost | Notice) | (
     HbmWarning | Unpriced | Assumed | WouldFail | ExactMatmuls | Unrepeatable
 )
 
@@ -109,6 +117,7 @@ class JournalPage:
     entries: tuple[Entry, ...]
     clock_ns: int
     hbm_peak_bytes: tuple[int, ...]  # of each slice's fullest device
+    hbm_peak_bytes_range: tuple[int, int]  # of the fleet's
     skipped_runs: int  # under `--shapes-only`
     zero_reads: int  # of results that it skipped
     restart_cause: str | None  # set while the script must be started again

@@ -13,7 +13,7 @@ from byways._estimate import inputs, plan, tpu_compiler
 from byways._estimate.custom_chip import read_chip
 from byways._estimate.result import Estimate, estimate_workload
 from byways._estimate.workload import Workload
-from byways._report.text import print_table
+from byways._report.text import print_table, with_range
 from byways.cluster.chips import CHIPS, GIB, Chip
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.errors import ConfigError
@@ -57,18 +57,26 @@ def _print_estimates(records: Sequence[Mapping[str, Any]]) -> None:
     errors = [abs(record["error"]) for record in records if "error" in record]
 
     def cells(record: Mapping[str, Any]) -> list[str]:
-        row = [record["id"], f"{record['step_seconds']:.3f}"]
+        row = [
+            record["id"],
+            with_range("{:.3f}".format, record["step_seconds"], record["step_seconds_range"]),
+        ]
         if "error" in record:
             row += [f"{record['measured_seconds']:.3f}", f"{record['error']:+.1%}"]
         elif errors:
             row += ["", ""]
-        return [*row, f"{record['hbm_peak_bytes'] / GIB:.1f}", record["hbm_verdict"]]
+        peak = with_range(_in_gib, record["hbm_peak_bytes"], record["hbm_peak_bytes_range"])
+        return [*row, peak, record["hbm_verdict"]]
 
     measured_titles = ["measured s", "error"] if errors else []
     print_table(["id", "predicted s", *measured_titles, "HBM GiB", "HBM"], map(cells, records))
     if errors:
         mean = statistics.mean(errors)
         print(f"Mean error {mean:.1%}, worst {max(errors):.1%}, on {len(errors)} rows")
+
+
+def _in_gib(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:.1f}"
 
 
 def _estimate(workload: Workload, network: NetworkConfig, *, use_compiler: bool) -> Estimate:
@@ -79,6 +87,7 @@ def _estimate(workload: Workload, network: NetworkConfig, *, use_compiler: bool)
     return replace(
         estimate,
         hbm_peak_bytes=memory.peak_bytes,
+        hbm_peak_bytes_range=(memory.peak_bytes, memory.peak_bytes),
         hbm_verdict="fits" if memory.fits else "overflows",
         assumed=(*estimate.assumed, "the HBM total is the TPU compiler's; the buffers are Byways'"),
     )
@@ -161,13 +170,17 @@ def _plan_row(option: plan.Option) -> dict[str, str]:
     job = option.workload
     estimate = option.estimate
     caveat = "" if job.fleet.chip.torus_rank else " (unvalidated)"
+
+    def hbm_share(size_bytes: float) -> str:
+        return f"{size_bytes / estimate.hbm_capacity_bytes:.0%}"
+
     return {
         "fleet": f"{job.fleet.slices} x {job.fleet.shape.name}{caveat}",
         "mesh": " ".join(f"{axis}={size}" for axis, size in job.mesh().shape.items() if size > 1),
         "batch": f"{job.batch:,}",
         "remat": " ".join(job.recipe.remat_keep) or job.recipe.remat,
-        "step s": f"{estimate.step_seconds:.2f}",
-        "HBM": f"{estimate.hbm_peak_bytes / estimate.hbm_capacity_bytes:.0%}",
+        "step s": with_range("{:.2f}".format, estimate.step_seconds, estimate.step_seconds_range),
+        "HBM": with_range(hbm_share, estimate.hbm_peak_bytes, estimate.hbm_peak_bytes_range),
         "goodput": f"{option.goodput:.1%}",
         "save every, min": f"{option.checkpoint_seconds / 60:,.0f}",
         "hours": f"{option.hours:,.1f}",

@@ -88,24 +88,20 @@ def _slice_shapes(chip: Chip) -> list[SliceShape]:
 
 
 def _fleets(goal: Goal, chip: Chip) -> list[Fleet]:
-    """Under a chip budget, the two largest. Otherwise up to three, from small ones up."""
+    """Every size within the budget that can hold the model and use a batch."""
     shapes = _slice_shapes(chip)
     largest = shapes[-1]
     max_chips = goal.max_chips or _DEFAULT_MAX_CHIPS
     counts = {max_chips // largest.chips, *(2**power for power in range(1, 9))} - {0, 1}
     fleets = [Fleet(shape, slices=1) for shape in shapes]
     fleets += [Fleet(largest, slices=count) for count in sorted(counts)]
-    fleets = [
+    return [
         fleet
         for fleet in fleets
         if fleet.slices * fleet.shape.chips <= max_chips
         and _holds_state(goal.arch, chip, fleet.devices)
         and fleet.devices * _TOKENS_PER_DEVICE[0] <= goal.max_batch_tokens
     ]
-    if goal.max_usd is None:
-        return fleets[-2:]
-    every_other = fleets[1::2]
-    return every_other[:3] or fleets
 
 
 class _Searcher:

@@ -9,14 +9,15 @@ import jax
 
 from byways._estimate.mesh import mesh_devices
 from byways._estimate.workload import Workload
-from byways._report.text import duration
+from byways._report.text import duration, with_range
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.errors import ConfigError
 from byways.cluster.network.links import Links
 from byways.cluster.topology import Fleet
 from byways.cluster.units import size_text
 from byways.programs.compiler.lowering import lower
-from byways.programs.cost.capacity import Verdict, buffer_text, verdict
+from byways.programs.cost import ranges
+from byways.programs.cost.capacity import Verdict, buffer_text, peak_range, verdict
 from byways.programs.cost.explain import explanation
 from byways.programs.cost.ir import Program
 from byways.programs.cost.memory import Buffer, buffer_of, largest
@@ -55,6 +56,9 @@ class Estimate:
     largest_buffers: Sequence[Mapping[str, Any]]  # each has label, source and size_bytes
     unpriced: tuple[str, ...]
     assumed: tuple[str, ...]
+    step_seconds_range: tuple[float, float]
+    hbm_peak_bytes_range: tuple[int, int]
+    outside_measured_ground: Sequence[str]  # what widens the range, with its share of the time
 
     @property
     def fits(self) -> bool | None:
@@ -62,7 +66,8 @@ class Estimate:
         return {"fits": True, "overflows": False}.get(self.hbm_verdict)
 
     def __str__(self) -> str:
-        lines = [self.fleet, "", f"Step: {duration(self.step_seconds)}. {self.bottleneck}"]
+        step = with_range(duration, self.step_seconds, self.step_seconds_range)
+        lines = [self.fleet, "", f"Step: {step}. {self.bottleneck}"]
         for part, title in _PARTS.items():
             seconds = getattr(self, f"{part}_seconds")
             lines.append(f"{duration(seconds):>12}  {seconds / self.step_seconds:4.0%}  {title}")
@@ -71,12 +76,13 @@ class Estimate:
             f"{duration(op['seconds']):>12}  {op['kind']}  {op['source']}".rstrip()
             for op in self.costliest_ops
         ]
-        used = size_text(self.hbm_peak_bytes)
+        used = with_range(size_text, self.hbm_peak_bytes, self.hbm_peak_bytes_range)
         capacity = size_text(self.hbm_capacity_bytes)
         lines += ["", f"HBM for each device: {used} of {capacity}; {self.hbm_verdict}."]
         lines += [buffer_text(Buffer(**buffer)) for buffer in self.largest_buffers]
         notes = [f"Not priced: {note}" for note in self.unpriced]
         notes += [f"Assumed: {note}" for note in self.assumed]
+        notes += [f"Outside the measured ground: {part}" for part in self.outside_measured_ground]
         if notes:
             lines += ["", *notes]
         return "\n".join(lines)
@@ -102,6 +108,8 @@ def estimate_program(
     return Estimate(
         fleet=fleet.describe(),
         step_seconds=price.seconds,
+        step_seconds_range=ranges.seconds_range(price.seconds, ranges.log_width(price)),
+        hbm_peak_bytes_range=peak_range(memory.peak_bytes, memory.temporary_bytes),
         flops=price.flops,
         hbm_peak_bytes=memory.peak_bytes,
         hbm_capacity_bytes=capacity_bytes,

@@ -64,7 +64,7 @@ class Compiles:
         if (last is not None or lookup != "hit") and len(self._causes) < _MOST_KEPT:
             cause = _cause(last, signature, lookup)
             self._causes.append({"name": name, "cache": lookup, "cause": cause})
-        self._add_price(name, compilation.price)
+        self.add_price(name, compilation.price)
 
     def _swap_signature(self, name: str, signature: Signature) -> Signature | None:
         """Remembers `signature`, and returns that of the tenant's last program of this name."""
@@ -74,7 +74,7 @@ class Compiles:
             self._last.popitem(last=False)
         return last
 
-    def _add_price(self, name: str, price: Price) -> None:
+    def add_price(self, name: str, price: Price) -> None:
         if name not in self.slowest or price.seconds > self.slowest[name].seconds:
             self.slowest[name] = price
         self.unpriced.update(f"{name}: {note}" for note in price.unpriced)

@@ -48,6 +48,7 @@ class Recorder:
         self._would_fail: dict[journal.WouldFail, None] = {}
         self._exact_matmuls: dict[str, None] = {}  # by source line
         self._hbm_peak_bytes = (0,) * config.fleet.slices
+        self._hbm_peak_bytes_range = (0, 0)
         self._skipped_runs = 0
         self._zero_reads = 0
 
@@ -59,6 +60,7 @@ class Recorder:
         with self._lock:
             self.clock_ns = page.clock_ns
             self._hbm_peak_bytes = page.hbm_peak_bytes
+            self._hbm_peak_bytes_range = page.hbm_peak_bytes_range
             self._skipped_runs = page.skipped_runs
             self._zero_reads = page.zero_reads
             for entry in page.entries:
@@ -79,6 +81,8 @@ class Recorder:
                 self._add_event(_encodable_event(entry))
             case journal.Compilation():
                 self._compiles.add(dataclasses.replace(entry, name=_encodable(entry.name)))
+            case journal.Repriced():
+                self._compiles.add_price(_encodable(entry.name), entry.price)
             case journal.HbmWarning():
                 self._hbm_warnings.setdefault((entry.name, entry.verdict), entry.reason)
             case journal.Unpriced():
@@ -123,6 +127,7 @@ class Recorder:
             "fleet_error": fleet_error,
             "wall_seconds": self.wall_seconds,
             **totals,
+            "hbm_peak_bytes_range": list(self._hbm_peak_bytes_range),
             "hbm_capacity_bytes": self._config.hardware.chip.usable_hbm_bytes,
             "goodput": self._goodput.summary(self.clock_ns),
             **self._faults.summary(),

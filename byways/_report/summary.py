@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from byways._report.compiles import Compiles
+from byways.cluster.calibration import TIME_UNCERTAINTY
 from byways.cluster.config.schema import Config
+from byways.programs.cost import ranges
 from byways.programs.cost.explain import bottleneck, explanation
 from byways.programs.timeline.events import Event, fault_row
 
@@ -136,6 +138,7 @@ class FaultLog:
 def diagnose(totals: Mapping[str, Any], compiles: Compiles) -> dict[str, Any]:
     """Explains a run from its totals and its programs' prices."""
     return {
+        "step_seconds_range": _step_seconds_range(totals, compiles),
         "bottleneck": _bottleneck(totals, compiles),
         "programs": {
             name: {"compiles": compiles.counts[name], **explanation(price)}
@@ -144,6 +147,27 @@ def diagnose(totals: Mapping[str, Any], compiles: Compiles) -> dict[str, Any]:
         "unpriced": sorted(compiles.unpriced),
         "assumed": sorted(compiles.assumed),
     }
+
+
+def _step_seconds_range(totals: Mapping[str, Any], compiles: Compiles) -> list[float] | None:
+    """Each program and transfer lends its own uncertainty, in proportion to its time."""
+    if totals["step_seconds"] is None:
+        return None
+    weighted = [
+        (row["total_seconds"], ranges.log_width(compiles.slowest[row["name"]]))
+        for row in totals["computations"]
+        if row["name"] in compiles.slowest
+    ]
+    weighted += [(row["total_seconds"], TIME_UNCERTAINTY.network) for row in totals["transfers"]]
+    # Time in which devices idle for the controller is known no better than the network's.
+    busy = max(part["busy_fraction"] for part in totals["slices"])
+    slept = sum(row["total_seconds"] for row in totals["client"] if row["name"] == "sleep")
+    weighted.append((slept, 0))
+    idle_seconds = totals["simulated_seconds"] * (1 - busy) - slept
+    weighted.append((max(idle_seconds, 0), TIME_UNCERTAINTY.network))
+    total_seconds = sum(seconds for seconds, _ in weighted)
+    width = sum(seconds * own for seconds, own in weighted) / (total_seconds or 1)
+    return list(ranges.seconds_range(totals["step_seconds"], width))
 
 
 def _bottleneck(totals: Mapping[str, Any], compiles: Compiles) -> str:

@@ -1,6 +1,6 @@
 """Text for the terminal: durations, tables, and the short account that ends a run."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -22,6 +22,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
+def with_range(as_text: Callable[[float], str], figure: float, bounds: Sequence[float]) -> str:
+    low, high = map(as_text, bounds)
+    return as_text(figure) if low == high else f"{as_text(figure)} ({low} to {high})"
+
+
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """To stdout, and as wide as it needs: a cut-off figure would mislead."""
     table = Table(titles[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -41,7 +46,14 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
         f"in {duration(summary['wall_seconds'])} of wall time. Slices busy: {busy}."
     )
     peak_bytes = max(part["hbm_peak_bytes"] for part in summary["slices"])
-    yield Text(f"Peak HBM on a device: {size_text(peak_bytes)}. {summary['bottleneck']}")
+    if summary["step_seconds"] and summary["goodput"]:
+        step = with_range(duration, summary["step_seconds"], summary["step_seconds_range"])
+        yield Text(f"Step: {step}.")
+    peak = with_range(size_text, peak_bytes, summary["hbm_peak_bytes_range"])
+    yield Text(f"Peak HBM on a device: {peak}. {summary['bottleneck']}")
+    for row in summary["computations"][:1]:
+        if outside := summary["programs"].get(row["name"], {}).get("outside_measured_ground"):
+            yield Text(f"Outside the measured ground, in {row['name']}: {', '.join(outside)}")
     for warning in summary["hbm_warnings"][:_MAX_NOTES]:
         yield Text(
             f"HBM {warning['verdict']}: {warning['reason'].partition('. ')[0]}", style="yellow"

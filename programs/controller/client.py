@@ -5,9 +5,12 @@ table, instructs the hosts, and adds a node to the timeline. Only then may its c
 """
 
 import asyncio
+import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.topology import Devices
@@ -26,6 +29,8 @@ from byways.programs.dtypes import STRING
 from byways.programs.graph import Answer, ArraySpec, Failure, Job, place_of
 from byways.programs.runtime import instructions as do
 from byways.programs.runtime import ram
+
+PriceOfCounts = Callable[[tuple[int, ...]], Awaitable[graph.GangPrice]]
 
 
 @dataclass(frozen=True)
@@ -78,41 +83,23 @@ class Client:
             raise RequestError("PERMISSION_DENIED", "Byways: those are not this client's devices.")
 
     def execute(self, program: Program, arguments: Sequence[Array], *, donates: bool) -> Execution:
-        fleet = self.fleet
-        job = Job(program.name, place_of(self._hardware, program.devices))
-        if memory := program.memory:
-            demand = Demand(
-                name=program.name,
-                devices=program.devices,
-                results=program.result_buffers,
-                reused_bytes=memory.alias_bytes if donates else 0,
-                temporary_bytes=memory.temporary_bytes,
-                temporaries=memory.largest_temporaries,
-            )
-            job.hbm_bytes = self._admit(demand)
-        on_hosts = program.on_hosts if all(array.is_real for array in arguments) else None
-        if on_hosts:
-            self._check_ram(program.name, sum(spec.global_bytes for spec in program.result_specs))
-        values = [
-            self._create(spec, job, buffer, is_real=on_hosts is not None)
-            for spec, buffer in zip(program.result_specs, program.result_buffers, strict=True)
-        ]
-        results = [Array(value.spec, value) for value in values]
-        inputs = inputs_of(self._hardware, arguments)
-        node = graph.Compute(job, inputs, program.price, is_gang=memory is not None)
-        if on_hosts is None:
-            fleet.skipped_runs += 1
-            execution = Execution(results)
-        elif failure := known_failure(arguments):
-            _fail(values, failure)
-            execution = Execution(results, failure=failure)
-        else:
-            run = self._callback_run(program, job)
-            relay = run.relay if run else None
-            tasks = fleet.placement.run(self.number, on_hosts, arguments, values, relay)
-            execution = Execution(results, tasks, callbacks=run)
+        execution, node = self._start(program, arguments, donates=donates)
         self.simulate(node)
         return execution
+
+    async def execute_and_count(
+        self, program: Program, arguments: Sequence[Array], price: PriceOfCounts, *, donates: bool
+    ) -> Execution:
+        """For a program whose last result is its counts. The timeline waits for the real run."""
+        execution, node = self._start(program, arguments, donates=donates)
+        *results, counts = execution.results
+        with contextlib.suppress(RequestError):  # it surfaces when the results are used
+            if shards := await self.fetch(counts).shards():
+                most = np.max(list(shards.values()), axis=0)  # a gang keeps its slowest's pace
+                node = replace(node, price=await price(tuple(most.tolist())))
+        self.fleet.values.discard([counts])
+        self.simulate(node)
+        return replace(execution, results=results)
 
     def unload(self, program: Program) -> None:
         if program.on_hosts:
@@ -253,6 +240,44 @@ class Client:
             return answer
 
         return finish()
+
+    def _start(
+        self, program: Program, arguments: Sequence[Array], *, donates: bool
+    ) -> tuple[Execution, graph.Compute]:
+        fleet = self.fleet
+        job = Job(program.name, place_of(self._hardware, program.devices))
+        if memory := program.memory:
+            demand = Demand(
+                name=program.name,
+                devices=program.devices,
+                results=program.result_buffers,
+                reused_bytes=memory.alias_bytes if donates else 0,
+                temporary_bytes=memory.temporary_bytes,
+                temporaries=memory.largest_temporaries,
+            )
+            job.hbm_bytes = self._admit(demand)
+        on_hosts = program.on_hosts if all(array.is_real for array in arguments) else None
+        if on_hosts:
+            self._check_ram(program.name, sum(spec.global_bytes for spec in program.result_specs))
+        values = [
+            self._create(spec, job, buffer, is_real=on_hosts is not None)
+            for spec, buffer in zip(program.result_specs, program.result_buffers, strict=True)
+        ]
+        results = [Array(value.spec, value) for value in values]
+        inputs = inputs_of(self._hardware, arguments)
+        node = graph.Compute(job, inputs, program.price, is_gang=memory is not None)
+        if on_hosts is None:
+            fleet.skipped_runs += 1
+            execution = Execution(results)
+        elif failure := known_failure(arguments):
+            _fail(values, failure)
+            execution = Execution(results, failure=failure)
+        else:
+            run = self._callback_run(program, job)
+            relay = run.relay if run else None
+            tasks = fleet.placement.run(self.number, on_hosts, arguments, values, relay)
+            execution = Execution(results, tasks, callbacks=run)
+        return execution, node
 
     def _callback_run(self, program: Program, job: Job) -> CallbackRun | None:
         if program.callbacks is None:

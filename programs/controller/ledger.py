@@ -12,7 +12,7 @@ import numpy as np
 
 from byways.cluster.topology import Devices, Fleet, Ints
 from byways.cluster.units import size_text
-from byways.programs.cost.capacity import Verdict, buffer_text, verdict
+from byways.programs.cost.capacity import Verdict, buffer_text, peak_range, verdict
 from byways.programs.cost.memory import Buffer, largest
 from byways.programs.graph import Place, place_of
 
@@ -62,6 +62,7 @@ class Ledger:
         self._fleet = fleet
         self.used_bytes = np.zeros(fleet.devices, np.int64)
         self.peak_bytes = np.zeros(fleet.devices, np.int64)
+        self.peak_bytes_range = (0, 0)  # of the fullest device
 
     def hold(self, devices: Devices, buffer: Buffer) -> Holding:
         holding = Holding(place_of(self._fleet, devices), buffer, _as_array(devices))
@@ -97,6 +98,10 @@ class Ledger:
         outcome = verdict(fullest_bytes, demand.temporary_bytes, capacity_bytes)
         if outcome != "overflows":
             self.peak_bytes[devices] = np.maximum(self.peak_bytes[devices], needs_bytes)
+            low, high = map(
+                max, self.peak_bytes_range, peak_range(fullest_bytes, demand.temporary_bytes)
+            )
+            self.peak_bytes_range = (low, high)
         if outcome == "fits":
             return Admission(outcome, fullest_bytes)
 

@@ -149,6 +149,7 @@ class FleetState:
             entries=tuple(entries),
             clock_ns=self.timeline.clock_ns,
             hbm_peak_bytes=self.values.ledger.slice_peaks_bytes(),
+            hbm_peak_bytes_range=self.values.ledger.peak_bytes_range,
             skipped_runs=self.skipped_runs,
             zero_reads=self.zero_reads,
             restart_cause=self.restart_cause,

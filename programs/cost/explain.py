@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from byways.programs.cost.price import Price
+from byways.programs.cost.ranges import outside_ground
 
 _LISTED_OPS = 8
 _NOTABLE_SHARE = 0.2  # of the time; a smaller loss leaves the MXU as the limit
@@ -36,6 +37,7 @@ def explanation(price: Price) -> dict[str, Any]:
         "dcn_seconds": price.dcn_seconds,
         "host_seconds": price.host_seconds,
         "bottleneck": bottleneck(price),
+        "outside_measured_ground": outside_ground(price),
         "costliest_ops": [asdict(op) for op in price.ops[:_LISTED_OPS]],
     }
 

@@ -1,8 +1,9 @@
-"""Works out how many times a loop runs."""
+"""Works out how many times a loop runs: from the program alone, or from a real run's counts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from byways.cluster.calibration import SCALAR_BYTES
 from byways.programs.cost.ir import Block, Op, Tensor
 
 Known = Mapping[Tensor, int]  # integer scalars whose values are known, beyond plain constants
@@ -64,6 +65,35 @@ def trips(loop: Op, known: Known) -> Trips:
     counts = [_count(loop, test, known, inside) for test in _tests(condition, condition.results[0])]
     bounds = [count for count in counts if count is not None]
     return Trips(count=min(bounds, default=None), exact=len(bounds) == len(counts))
+
+
+def data_dependent(block: Block, outer: Known) -> Iterator[Op]:
+    """The loops and conditionals whose cost the program alone does not tell."""
+    known = fold_all(block.ops, outer)
+    for op in block.ops:
+        if op.kind == "while":
+            if not trips(op, known).exact:
+                yield op
+        elif any(map(_does_work, op.blocks)):
+            yield op
+        for inner in op.blocks:
+            yield from data_dependent(inner, invariants(op, known) if op.kind == "while" else known)
+
+
+def _does_work(block: Block) -> bool:
+    return any(tensor.size_bytes > SCALAR_BYTES for op in block.walk() for tensor in op.outputs)
+
+
+def counted(op: Op, counts: Mapping[int, int]) -> tuple[float, ...]:
+    """A loop's mean trips, or each branch's share of the turns. See `compiler.counters`.
+
+    With no counts, a loop makes one trip and all branches are as likely.
+    """
+    own = [counts.get(op.attributes["counter"] + index, 1) for index in range(len(op.blocks))]
+    if op.kind == "while":
+        entries, total_trips = own
+        return (total_trips / max(entries, 1),)
+    return tuple(turns / max(sum(own), 1) for turns in own)
 
 
 def _producer(block: Block, tensor: Tensor) -> Op | None:

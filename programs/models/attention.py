@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
+from byways.cluster.chips import LANES
 from byways.programs.models.model import BATCH, Model
 
 _BLOCK = 1024  # of queries and of keys, so that a block of scores fits in VMEM
@@ -58,7 +59,9 @@ def causal_attention(model: Model, q: Array, k: Array, v: Array) -> Array:
         q_rows, k_rows, v_rows = (
             x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (q, k, v)
         )
-        out = _blockwise(q_rows * q.shape[3] ** -0.5, k_rows, v_rows, jnp.int32(offset), stripes)
+        # The padding lies after every real position, so the causal mask hides it.
+        padded = map(_in_whole_blocks, (q_rows * q.shape[3] ** -0.5, k_rows, v_rows))
+        out = _blockwise(*padded, jnp.int32(offset), stripes)[:, : q.shape[1]]
         return out.reshape(len(q), -1, *out.shape[1:]).swapaxes(1, 2)
 
     attend = jax.shard_map(local, mesh=model.mesh, in_specs=spec, out_specs=spec, check_vma=False)
@@ -122,7 +125,15 @@ class _CausalGrid:
 
 
 def _block_size(length: int) -> int:
-    return length if length <= _BLOCK else math.gcd(length, _BLOCK)
+    """As few blocks as can hold `length`, each a whole number of lanes wide."""
+    if length <= _BLOCK:
+        return length
+    return math.ceil(length / math.ceil(length / _BLOCK) / LANES) * LANES
+
+
+def _in_whole_blocks(rows: Array) -> Array:
+    missing = -rows.shape[1] % _block_size(rows.shape[1])
+    return jnp.pad(rows, ((0, 0), (0, missing), (0, 0))) if missing else rows
 
 
 def _dot(a: Array, b: Array) -> Array:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from byways.cluster.errors import UnsupportedError
+from byways.cluster.network.links import Links
 from byways.cluster.topology import Devices
 from byways.programs import journal
 from byways.programs.callback_messages import TABLE_OPTION, CallbackTable
@@ -13,6 +14,7 @@ from byways.programs.compiler import shardings
 from byways.programs.controller.analysis import Analysis, analyse
 from byways.programs.controller.callbacks import Callbacks
 from byways.programs.controller.client import Client, Program
+from byways.programs.controller.counted import CountedPrices
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.hosts import Task
 from byways.programs.controller.placement import HostProgram
@@ -27,6 +29,7 @@ from byways.programs.protocol.executable import Executable, Launch
 from byways.programs.protocol.handles import Handles
 from byways.programs.protocol.messages import Message, message_type
 from byways.programs.runtime.instructions import MAX_VIRTUAL_DEVICES, Compiled, Spread, XlaSource
+from byways.programs.tiling import Tiling
 
 _NO_TIME = GangPrice(compute_seconds=0)
 
@@ -85,6 +88,13 @@ class XlaExecutable(Executable):
             on_hosts=on_hosts,
             callbacks=request.callbacks,
         )
+        self._prices: CountedPrices | None = None
+        self._slowest_seconds = analysis.reported_price.seconds
+        if analysis.counted and on_hosts:
+            config = client.fleet.config
+            links = Links(config.hardware, config.network)
+            self._prices = CountedPrices(analysis.counted, request.devices, links)
+            self._program = _with_counts_result(self._program, analysis.counted.slots)
 
     async def launch(
         self, handles: Handles, arguments: Sequence[int], kept: Collection[int]
@@ -94,7 +104,12 @@ class XlaExecutable(Executable):
         if shard_counts != [len(self.device_ids)] * len(self._analysis.arguments):
             raise ValueError(f"these are not the arguments of {self.name}")
         donated = self._donated.difference(kept)
-        execution = self._client.execute(self._program, arrays, donates=bool(donated))
+        if self._prices is None:
+            execution = self._client.execute(self._program, arrays, donates=bool(donated))
+        else:
+            execution = await self._client.execute_and_count(
+                self._program, arrays, self._price_of_counts, donates=bool(donated)
+            )
         # The client fetches a status whether or not it waits, so that must take no simulated time.
         status = partial(self._client.wait_until_computed, execution)
         if execution.callbacks:
@@ -133,6 +148,16 @@ class XlaExecutable(Executable):
             ended = asyncio.gather(*self._calling_back)
             ended.add_done_callback(lambda _: callbacks.channel.release(callbacks.table.number))
 
+    async def _price_of_counts(self, counts: tuple[int, ...]) -> GangPrice:
+        assert self._prices is not None
+        if self._request.is_on_cpu:
+            return _NO_TIME
+        price = await asyncio.to_thread(self._prices.price, counts)
+        if price.seconds > self._slowest_seconds:
+            self._slowest_seconds = price.seconds
+            self._client.fleet.record(journal.Repriced(self.name, price))
+        return price.gang
+
     def _shardings(self, ports: Sequence[Port], chosen: list[bytes] | None) -> list[bytes]:
         if chosen is None:
             return [shardings.op_sharding_of(port.tensor, len(self.device_ids)) for port in ports]
@@ -145,6 +170,18 @@ class XlaExecutable(Executable):
             devices=self._request.devices,
             memory_kind=ON_CPU + port.memory_kind if self._request.is_on_cpu else port.memory_kind,
         )
+
+
+def _with_counts_result(program: Program, slots: int) -> Program:
+    """Each device returns counts of its own. A TPU would not, so they take no HBM."""
+    devices = len(program.devices)
+    tiling = Tiling(shape=(devices * slots,), grid=(devices,), tiles=tuple(range(devices)))
+    spec = ArraySpec("int64", tiling, program.devices, memory_kind="unpinned_host")
+    return replace(
+        program,
+        result_specs=(*program.result_specs, spec),
+        result_buffers=(*program.result_buffers, buffer_of(spec, "counts")),
+    )
 
 
 async def compile_program(client: Client, code: bytes, options: Message) -> XlaExecutable:
@@ -168,7 +205,7 @@ async def compile_program(client: Client, code: bytes, options: Message) -> XlaE
         code_hash=hash(code),
     )
     lookups = (lookup, *(each.lookup for each in compiled))
-    fleet.record(journal.Compilation(analysis.name, signature, analysis.price, lookups))
+    fleet.record(journal.Compilation(analysis.name, signature, analysis.reported_price, lookups))
     return executable
 
 
@@ -219,9 +256,10 @@ async def _compile_on_hosts(
             f"{analysis.name} communicates among {virtual_devices:,} devices, and real values can "
             f"be computed for at most {MAX_VIRTUAL_DEVICES:,}; run with --shapes-only"
         )
+    whole_code = analysis.counted.counting_code if analysis.counted else request.code
     source = XlaSource(
-        code=analysis.shard_code or request.code,
-        options=_cpu_options(request.options, is_per_shard=is_per_shard),
+        code=analysis.shard_code or whole_code,
+        options=_cpu_options(request.options, analysis),
         devices=virtual_devices,
         cache=settings.cache,
         callbacks=len(request.callbacks.table.sites) if request.callbacks else 0,
@@ -243,14 +281,17 @@ def _assigned_devices(options: Message) -> Devices:
     return tuple(device for replica in replicas for device in replica)
 
 
-def _cpu_options(options: Message, *, is_per_shard: bool) -> bytes:
+def _cpu_options(options: Message, analysis: Analysis) -> bytes:
     """The client's options, for virtual devices numbered from 0."""
     copy = message_type("CompileOptionsProto").FromString(options.SerializeToString())
     copy.parameter_is_tupled_arguments = False
     for name in [name for name in copy.env_option_overrides if not name.startswith("xla_cpu_")]:
         del copy.env_option_overrides[name]
     build = copy.executable_build_options
-    if is_per_shard:
+    if analysis.counted and analysis.results and build.allow_spmd_sharding_propagation_to_output:
+        propagates = build.allow_spmd_sharding_propagation_to_output  # for all results, or each
+        propagates.extend([propagates[0]] * (len(analysis.results) - len(propagates)) + [False])
+    if analysis.shard_code is not None:
         build.num_replicas = build.num_partitions = 1
         build.use_spmd_partitioning = build.use_shardy_partitioner = False
         build.ClearField("allow_spmd_sharding_propagation_to_parameters")

@@ -35,7 +35,7 @@ def folder(tmp_path):
             "fault", "slice lost", 2 * 10**9, 3 * 10**9, (0,), labels='{"fault": "x", "ends": true}'
         ),
     )
-    recorder.add(JournalPage(events, 4 * 10**9, (0, 0), 0, 0, None, None))
+    recorder.add(JournalPage(events, 4 * 10**9, (0, 0), (0, 0), 0, 0, None, None))
     recorder.finish(0, HOSTILE)
     return tmp_path
 

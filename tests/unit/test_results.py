@@ -41,7 +41,7 @@ UNMARKED_LOG = (
 
 
 def page(*entries, clock_ns=4 * S):
-    return journal.JournalPage(entries, clock_ns, (7, 9), 2, 3, None, None)
+    return journal.JournalPage(entries, clock_ns, (7, 9), (8, 10), 2, 3, None, None)
 
 
 def start(out):

@@ -1,0 +1,69 @@
+"""Prices a run by the trips that its loops really made and the branches that it took."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from jaxlib.mlir import ir
+
+from byways.cluster.network.links import Links
+from byways.cluster.topology import Devices
+from byways.programs.compiler import counters, modules
+from byways.programs.compiler.per_shard import single_shard_code
+from byways.programs.compiler.reader import read_program
+from byways.programs.cost import loops
+from byways.programs.cost.collectives import Collectives
+from byways.programs.cost.fused import Fused
+from byways.programs.cost.ir import Program
+from byways.programs.cost.price import Price, price_fused
+
+
+@dataclass(frozen=True)
+class CountedCode:
+    """A program in which the operations whose cost depends on data have slots to count in."""
+
+    code: bytes  # for pricing
+    counting_code: bytes  # for hosts: its last result is the vector of counts
+    slots: int
+
+    def single_shard_code(self) -> bytes | None:
+        with modules.open_module(self.code) as module:
+            if single_shard_code(module, read_program(module)) is None:
+                return None
+            counters.add_counts_result(module, self.slots)
+            return modules.to_bytecode(module)
+
+
+def with_counters(code: bytes, program: Program, slots: int) -> CountedCode | None:
+    """None if `program`, which was read from `code` with every slot given, needs no counting."""
+    wanted = {op.attributes.get("counter") for op in loops.data_dependent(program.body, {})}
+    if not wanted - {None}:
+        return None
+    with modules.open_module(code) as module:
+        counters.number_control_flow(module, only=wanted)
+        numbered = modules.to_bytecode(module)
+        try:
+            counters.add_counts_result(module, slots)
+        except (ir.MLIRError, LookupError, ValueError):  # its static price stands, and says so
+            return None
+        return CountedCode(code=numbered, counting_code=modules.to_bytecode(module), slots=slots)
+
+
+class CountedPrices:
+    """Gives a program's price for each set of counts. Call it off the event loop."""
+
+    def __init__(self, counted: CountedCode, devices: Devices, links: Links) -> None:
+        self._code = counted.code
+        self._links = links
+        self._collectives = Collectives(devices, links.fleet)
+        self.price = lru_cache(maxsize=256)(self._price)
+
+    def _price(self, counts: tuple[int, ...]) -> Price:
+        """With no `counts`, a loop makes one trip and all branches are as likely."""
+        by_slot: Mapping[int, int] = dict(enumerate(counts))
+        return price_fused(self._fused, self._collectives, self._links, counts=by_slot)
+
+    @cached_property
+    def _fused(self) -> Fused:
+        with modules.open_module(self._code) as module:
+            return Fused(read_program(module), self._links.fleet.chip)
