@@ -6,18 +6,63 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from byways.programs.cost.ir import Axis, Block, Op, Tensor
+from byways.cluster.topology import Ints
+from byways.programs.cost.index_parallel import keep_indexing_local
+from byways.programs.cost.ir import Axis, Block, Op, Tensor, groups_along
 
-_LINEAR = ("convert", "reshape", "transpose")  # a sum across devices may come after these
+_LINEAR = ("convert", "reshape", "transpose", "view")  # a sum across devices may come after these
 _SHIFTING = ("slice", "concatenate", "pad", "reverse", "reduce_window", "convolution")
 
 
 def simplify(block: Block) -> Block:
+    return _simplify(keep_indexing_local(block))
+
+
+def _simplify(block: Block) -> Block:
     ops = [
-        replace(op, blocks=tuple(map(simplify, op.blocks))) if op.blocks else op for op in block.ops
+        replace(op, blocks=tuple(map(_simplify, op.blocks))) if op.blocks else _with_axes(op)
+        for op in block.ops
     ]
-    ops = [part for op in _merge_sums(ops, block) for part in _with_halos(op)]
+    ops = [part for op in _merge_sums(_fill_in_place(ops), block) for part in _with_halos(op)]
     return replace(block, ops=tuple(ops))
+
+
+def _with_axes(op: Op) -> Op:
+    """A `psum` in `shard_map` lists its groups. With their axes it can merge as Shardy's do."""
+    if op.kind != "all_reduce" or "groups" not in op.attributes or len(op.inputs) > 1:
+        return op
+    axes = _axes_of(op.attributes["groups"])
+    return replace(op, attributes={"axes": axes}) if axes else op
+
+
+def _axes_of(groups: Ints) -> tuple[Axis, ...]:
+    """The axes along which `groups` lie, or none if they follow no axes."""
+    offsets = np.sort(groups[0]) - groups[0].min()
+    axes: list[Axis] = []
+    while len(offsets) > 1:
+        stride = int(offsets[1])
+        in_step = offsets == stride * np.arange(len(offsets))
+        size = len(offsets) if in_step.all() else int(in_step.argmin())
+        axes.insert(0, Axis(stride, size))
+        offsets = offsets[::size]
+    if any(groups.size % (axis.stride * axis.size) for axis in axes):
+        return ()
+    given = np.sort(groups[groups.min(axis=1).argsort()], axis=1)
+    return tuple(axes) if np.array_equal(groups_along(tuple(axes), groups.size), given) else ()
+
+
+def _fill_in_place(ops: list[Op]) -> list[Op]:
+    """An array of one repeated value is filled in its new sharding, and not sent."""
+    fills: dict[Tensor, Op] = {}
+    rewritten = []
+    for op in ops:
+        if op.kind in ("all_gather", "all_to_all") and "axes" in op.attributes:
+            fill = fills.get(op.inputs[0])
+            op = op if fill is None else replace(fill, outputs=op.outputs)
+        if op.kind == "broadcast_in_dim" and not op.inputs[0].shape:
+            fills[op.outputs[0]] = op
+        rewritten.append(op)
+    return rewritten
 
 
 def _merge_sums(ops: list[Op], block: Block) -> list[Op]:
@@ -34,8 +79,8 @@ def _merge_sums(ops: list[Op], block: Block) -> list[Op]:
             local, op = _sum_afterwards(op, sums)
             issued.append(local)
         elif sums and op.kind == "all_slice":
-            issued += _reduce_scatter(sums[0], op)
-            continue
+            *first, op = _reduce_scatter(sums[0], op)
+            issued += first
         else:
             issued += sums
         is_sum = op.kind == "all_reduce" and "axes" in op.attributes
@@ -68,8 +113,11 @@ def _commutes(op: Op, sums: list[Op], scalars: set[Tensor]) -> bool:
 
 def _reduce_scatter(total: Op, cut: Op) -> list[Op]:
     """Scatters along the axes that are both summed and cut, and then sums the smaller rest."""
-    both = tuple(axis for axis in total.attributes["axes"] if axis in cut.attributes["axes"])
-    rest = tuple(axis for axis in total.attributes["axes"] if axis not in both)
+    summed: tuple[Axis, ...] = total.attributes["axes"]
+    for axis in cut.attributes["axes"]:
+        summed = tuple(piece for whole in summed for piece in _split(whole, axis))
+    both = tuple(axis for axis in summed if axis in cut.attributes["axes"])
+    rest = tuple(axis for axis in summed if axis not in both)
     result = cut.outputs[0]
     uncut = set(cut.attributes["axes"]) - set(both)
     sharding = tuple(tuple(a for a in axes if a not in uncut) for axes in result.sharding)
@@ -86,6 +134,17 @@ def _reduce_scatter(total: Op, cut: Op) -> list[Op]:
         replace(cut, kind="all_slice" if uncut else "view", inputs=(scattered,), outputs=(sliced,)),
         along(rest, "all_reduce", sliced, result),
     ]
+
+
+def _split(whole: Axis, part: Axis) -> tuple[Axis, ...]:
+    """`whole` as the axes above `part`, `part` and those below it, if it contains `part`."""
+    part_end = part.stride * part.size
+    whole_end = whole.stride * whole.size
+    if part.stride % whole.stride or whole_end % part_end:
+        return (whole,)
+    above = Axis(part_end, whole_end // part_end)
+    below = Axis(whole.stride, part.stride // whole.stride)
+    return tuple(axis for axis in (above, part, below) if axis.size > 1)
 
 
 @dataclass(frozen=True)
