@@ -30,7 +30,7 @@ RESULTS = ["summary.json", "events.parquet", "trace.json.gz", "report.html"]
 WORK = Event("compute", "train", 0, S, (0,), (1,))
 PRICE = Price(
     **{field.name: 0 for field in fields(Price)}
-    | {"mxu_seconds": 1, "ops": (), "unpriced": (), "assumed": ()}
+    | {"mxu_seconds": 1, "ops": (), "unpriced": (), "assumed": (), "seconds_outside": ()}
 )
 SIGNATURE = journal.Signature(0, ("f32[4]",), devices_hash=1, shardings_hash=2, code_hash=3)
 WASTED = "WASTED_PROGRESS_FROM_DISRUPTION"
