@@ -90,9 +90,12 @@ class Links:
 
     @property
     def ici_bytes_per_second(self) -> float:
-        if self.config.ici_link_gbps is None:
-            return self.fleet.chip.ici_link_bytes_per_second
-        return self.config.ici_link_gbps * BYTES_PER_SECOND_PER_GBPS
+        """What one link achieves one way, for collectives and transfers alike."""
+        chip = self.fleet.chip
+        rate = chip.ici_link_bytes_per_second
+        if self.config.ici_link_gbps is not None:
+            rate = self.config.ici_link_gbps * BYTES_PER_SECOND_PER_GBPS
+        return rate * chip.tuning.ici_efficiency
 
     @property
     def ici_hop_seconds(self) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from byways.programs.tiling import plan_pieces
 class Communication:
     """A collective's cost: time on ICI, and what each device sends over DCN in how many rounds."""
 
-    ici_seconds: float = 0
+    ici_latency_seconds: float = 0  # to start and to cross the hops, which holds no link
+    ici_wire_seconds: float = 0
     dcn_bytes: float = 0
     dcn_rounds: int = 0
+    slices: int = 1  # that wait for one another
 
 
 @dataclass(frozen=True)
@@ -108,21 +110,24 @@ class _Collective:
     def _halo(self) -> Communication:
         """Each device receives from its neighbour on one side."""
         spacing = max((line.spacing for line in self.group.lines), default=0)
-        hop_seconds = self.size_bytes / self._link_bytes_per_second + self.links.ici_hop_seconds
-        ici_seconds = self._start_seconds + hop_seconds * spacing
+        within = Communication(
+            ici_latency_seconds=self._start_seconds + self.links.ici_hop_seconds * spacing,
+            ici_wire_seconds=self.size_bytes / self._link_bytes_per_second * spacing,
+        )
         if self.group.slices == 1:
-            return Communication(ici_seconds=ici_seconds)
+            return within
         dcn_bytes = self.size_bytes / self.group.devices_per_slice
-        return Communication(ici_seconds=ici_seconds, dcn_bytes=dcn_bytes, dcn_rounds=1)
+        return replace(within, dcn_bytes=dcn_bytes, dcn_rounds=1, slices=2)
 
     def _all_to_all(self) -> Communication:
         chip_bytes = self.size_bytes * self.group.devices_per_chip
         wire_seconds = chip_bytes * self._busiest_link_load() / self._link_bytes_per_second
-        transfer_seconds = max(wire_seconds, self._die_seconds)
         return Communication(
-            ici_seconds=self._start_seconds + transfer_seconds + self._latency_seconds,
+            ici_latency_seconds=self._start_seconds + self._latency_seconds,
+            ici_wire_seconds=max(wire_seconds, self._die_seconds),
             dcn_bytes=self.size_bytes * self._share_on_other_slices,
             dcn_rounds=1 if self.group.slices > 1 else 0,
+            slices=self.group.slices,
         )
 
     def _busiest_link_load(self) -> float:
@@ -144,12 +149,13 @@ class _Collective:
             received_bytes = self.size_bytes * (1 - 1 / group.chips_per_slice)
             bytes_per_second = sum(line.links for line in group.lines) * self._link_bytes_per_second
             wire_seconds = received_bytes * self._time_over_a_gather() / bytes_per_second
-        transfer_seconds = max(wire_seconds, passes * self._die_seconds)
         dcn_bytes = passes * self.size_bytes / group.devices_per_slice * self._share_on_other_slices
         return Communication(
-            ici_seconds=self._start_seconds + transfer_seconds + passes * self._latency_seconds,
+            ici_latency_seconds=self._start_seconds + passes * self._latency_seconds,
+            ici_wire_seconds=max(wire_seconds, passes * self._die_seconds),
             dcn_bytes=dcn_bytes,
             dcn_rounds=passes * math.ceil(math.log2(group.slices)),
+            slices=group.slices,
         )
 
     def _time_over_a_gather(self) -> float:
@@ -162,9 +168,8 @@ class _Collective:
     @property
     def _link_bytes_per_second(self) -> float:
         """A group that has only one of a chip's two devices shares its links with another."""
-        chip = self.links.fleet.chip
-        rate = self.links.ici_bytes_per_second * self.group.devices_per_chip / chip.devices
-        return rate * chip.tuning.ici_efficiency
+        share = self.group.devices_per_chip / self.links.fleet.chip.devices
+        return self.links.ici_bytes_per_second * share
 
     @property
     def _die_seconds(self) -> float:
@@ -190,22 +195,20 @@ class _Collective:
 def _price_permute(traffic: Traffic, links: Links) -> Communication:
     """Prices point-to-point sends by the load on the busiest link."""
     fleet = links.fleet
-    tuning = fleet.chip.tuning
     far = fleet.slice_of(traffic.sources) != fleet.slice_of(traffic.destinations)
     near = ~far & (traffic.sources != traffic.destinations)
     load = links.load(
         Traffic(traffic.sources[near], traffic.destinations[near], traffic.size_bytes[near])
     )
     host_bytes = np.bincount(fleet.host_of(traffic.sources[far]), traffic.size_bytes[far])
-    ici_seconds = float(load.busy_seconds.max(initial=0)) / tuning.ici_efficiency
-    ici_seconds += load.latency_seconds
-    if near.any():
-        ici_seconds += tuning.collective_start_seconds
+    start_seconds = fleet.chip.tuning.collective_start_seconds if near.any() else 0
     devices_per_host = fleet.shape.devices // fleet.shape.hosts
     return Communication(
-        ici_seconds=ici_seconds,
+        ici_latency_seconds=start_seconds + load.latency_seconds,
+        ici_wire_seconds=float(load.busy_seconds.max(initial=0)),
         dcn_bytes=float(host_bytes.max(initial=0)) / devices_per_host,
         dcn_rounds=1 if far.any() else 0,
+        slices=2 if far.any() else 1,
     )
 
 

@@ -11,7 +11,8 @@ from byways.programs.cost.fusion import Plan
 from byways.programs.cost.ir import Tensor
 
 CORE = "core"
-Medium = Literal["ici", "dcn", "host"]  # what a transfer crosses
+# What a transfer crosses. Over DCN, the latency is told from the time that depends on bytes.
+Medium = Literal["ici", "dcn", "dcn_latency", "host"]
 Waits = dict[Medium, float]  # seconds for which the core is idle, by what it waits for
 
 _PLAYED_TRIPS = 3  # each later trip of a loop costs what the last of these adds
@@ -19,9 +20,9 @@ _PLAYED_TRIPS = 3  # each later trip of a loop costs what the last of these adds
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """One kernel's turn on one resource. Only a collective over DCN has more than one."""
+    """One kernel's turn on one resource. Only a collective has more than one."""
 
-    resource: Hashable | None  # CORE, some links, or None for a stage that takes no time
+    resource: Hashable | None  # CORE, some links, or None for a stage that holds nothing
     seconds: float = 0
     medium: Medium | None = None  # set for a transfer
     prefetch_seconds: float = 0  # what it saves if its small reads are made ahead of time
@@ -98,7 +99,7 @@ def _unroll(plan: Plan, stages: list[list[Stage]], trips: int) -> list[_Node]:
     for _ in range(trips):
         for kernel, own in zip(plan.kernels, stages, strict=True):
             after = tuple({producers[tensor] for tensor in kernel.inputs if tensor in producers})
-            feeds_transfer = len(own) > 1 or not sent.isdisjoint(kernel.root.outputs)
+            feeds_transfer = not sent.isdisjoint(kernel.root.outputs)
             for stage in own:
                 nodes.append(_Node(stage, after, urgent=feeds_transfer and stage.resource == CORE))
                 after = (len(nodes) - 1,)
@@ -162,7 +163,7 @@ class _ListScheduler:
     def _release(self, index: int) -> None:
         node = self._nodes[index]
         if node.stage.resource is None:
-            heapq.heappush(self._running, (self._now_seconds, index))
+            heapq.heappush(self._running, (self._now_seconds + node.stage.seconds, index))
         else:
             heapq.heappush(self._ready[node.stage.resource], (not node.urgent, index))
 
@@ -183,8 +184,9 @@ class _ListScheduler:
         end_seconds, index = heapq.heappop(self._running)
         stage = self._nodes[index].stage
         if stage.medium is not None and CORE not in self._busy and end_seconds > self._now_seconds:
-            self._last_waited_for = stage.medium
-            self._waits[stage.medium] += end_seconds - self._now_seconds
+            is_behind_bytes = stage.medium == "dcn_latency" and "dcn" in self._busy
+            self._last_waited_for = "dcn" if is_behind_bytes else stage.medium
+            self._waits[self._last_waited_for] += end_seconds - self._now_seconds
             idle_seconds = self._idle_seconds + end_seconds - self._now_seconds
             self._idle_seconds = min(idle_seconds, self._prefetch_limit_seconds)
         self._now_seconds = end_seconds

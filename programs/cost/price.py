@@ -1,5 +1,6 @@
 """Prices a program: kernels on the core, with collectives and offloads overlapping them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 
 from byways.cluster.calibration import LAUNCH_SECONDS, SCALAR_BYTES, VMEM_SHARE
+from byways.cluster.calibration_network import SLICE_SKEW
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
 from byways.programs.cost import loops
@@ -122,6 +124,7 @@ def price_fused(
     """As `price_program`, for a caller that prices one program at many rates."""
     pricer = _Pricer(fused, collectives, links, counts)
     total = pricer.block(fused.plan, outer={})
+    total.dcn_stall_seconds += _skew_seconds(total, pricer.slices)
     total.host_seconds += LAUNCH_SECONDS
     exposed_share = 0.0
     if total.dcn_busy_seconds:
@@ -145,6 +148,12 @@ def price_fused(
         assumed=tuple(dict.fromkeys(pricer.assumed)),
         seconds_outside=tuple(sorted(total.seconds_outside.items(), key=lambda item: -item[1])),
     )
+
+
+def _skew_seconds(total: _Totals, slices: int) -> float:
+    """The wait for the slowest of `slices`. They drift apart as they work, and DCN joins them."""
+    own_seconds = total.mxu_seconds + total.memory_seconds + total.ici_seconds + total.host_seconds
+    return own_seconds * SLICE_SKEW * math.log2(slices)
 
 
 def _gang_price(total: _Totals, exposed_share: float, devices: Devices, links: Links) -> GangPrice:
@@ -187,6 +196,7 @@ class _Pricer:
         self._prefetch_limit_seconds = (
             self._prefetch_limit_bytes / self._chip.device_hbm_bytes_per_second
         )
+        self.slices = 1  # the most that one collective joins
         self.unpriced: list[str] = []
         self.assumed: list[str] = []
 
@@ -210,21 +220,20 @@ class _Pricer:
         total: _Totals,
     ) -> None:
         """Adds the time that the core loses to the block's transfers."""
-        busy_seconds: dict[Medium, float] = defaultdict(float)
-        for own in stages:
-            for stage in own:
-                if stage.medium is not None:
-                    busy_seconds[stage.medium] += stage.seconds * trips
-        if not busy_seconds or trips == 0:
+        transfers = [stage for own in stages for stage in own if stage.medium is not None]
+        if not transfers or trips == 0:
             return
         waits = waits_of(plan, stages, trips, self._prefetch_limit_seconds)
         total.ici_seconds += waits.get("ici", 0)
         total.dcn_wait_seconds += waits.get("dcn", 0)
+        total.dcn_stall_seconds += waits.get("dcn_latency", 0)
         total.host_seconds += waits.get("host", 0)
 
         def interference_seconds(medium: Medium) -> float:
             """Even a hidden transfer takes cycles and HBM bandwidth from the core."""
-            hidden_seconds = min(max(busy_seconds[medium] - waits.get(medium, 0), 0), core_seconds)
+            moving = (s for s in transfers if s.medium == medium and s.resource is not None)
+            busy_seconds = trips * sum(stage.seconds for stage in moving)
+            hidden_seconds = min(max(busy_seconds - waits.get(medium, 0), 0), core_seconds)
             return hidden_seconds * (1 - self._chip.tuning.overlap)
 
         total.ici_seconds += interference_seconds("ici")
@@ -302,28 +311,31 @@ class _Pricer:
         return branches[-1]
 
     def _collective(self, op: Op, total: _Totals) -> list[Stage]:
+        """Latency holds no link, so small collectives that are independent pay it together."""
         cost, route = self._collectives.price(op, self._links)
-        total.ici_busy_seconds += cost.ici_seconds
-        stages = [FREE_STAGE]
-        if cost.ici_seconds:
-            stages = [Stage(resource=route, seconds=cost.ici_seconds, medium="ici")]
+        self.slices = max(self.slices, cost.slices)
+        total.ici_busy_seconds += cost.ici_wire_seconds
+        stages = []
+        if cost.ici_latency_seconds:
+            stages.append(Stage(resource=None, seconds=cost.ici_latency_seconds, medium="ici"))
+        if cost.ici_wire_seconds:
+            stages.append(Stage(resource=route, seconds=cost.ici_wire_seconds, medium="ici"))
         name = op.kind
         if cost.dcn_rounds:
             name += " over DCN"
             stages += self._over_dcn(cost.dcn_bytes, cost.dcn_rounds, total)
         total.op_seconds[name, op.source] += sum(stage.seconds for stage in stages)
-        return stages
+        return stages or [FREE_STAGE]
 
     def _over_dcn(self, size_bytes: float, rounds: int, total: _Totals) -> list[Stage]:
         tuning = self._chip.tuning
         nic_bytes = size_bytes / tuning.dcn_efficiency  # what the NIC could send while it is held
         busy_seconds = nic_bytes / self._links.dcn_device_bytes_per_second
-        stall_seconds = rounds * (tuning.dcn_round_seconds + self._links.dcn_latency_seconds)
+        latency_seconds = rounds * (tuning.dcn_round_seconds + self._links.dcn_latency_seconds)
         total.dcn_bytes += nic_bytes
         total.dcn_busy_seconds += busy_seconds
-        total.dcn_stall_seconds += stall_seconds
         return [
-            Stage(resource=CORE, seconds=stall_seconds),
+            Stage(resource=None, seconds=latency_seconds, medium="dcn_latency"),
             Stage(resource="dcn", seconds=busy_seconds, medium="dcn"),
         ]
 
@@ -353,14 +365,14 @@ class _Pricer:
         root = kernel.root
         if not is_modelled(root):
             name = (
-                "a Pallas kernel with no cost_estimate"
+                "an unreadable Pallas kernel with no cost_estimate"
                 if root.name == "tpu_custom_call"
                 else root.name
             )
             self.unpriced.append(_at(root, f"{name}, beyond reading and writing its arrays"))
         pallas_cost = root.attributes.get("pallas_cost")
-        if pallas_cost is not None and pallas_cost.assumption:
-            self.assumed.append(_at(root, pallas_cost.assumption))
+        if pallas_cost is not None:
+            self.assumed += [_at(root, assumption) for assumption in pallas_cost.assumptions]
         if kernel.matmul is not None and kernel.matmul.kind == "ragged_dot":
             self.assumed.append(_at(kernel.matmul, "a ragged matmul's groups are equal"))
 
