@@ -18,9 +18,16 @@ WITH_CALLBACKS = "with callbacks"
 
 
 def keep_kernels(module: Any) -> None:
-    """Leaves the module as JAX alone would have lowered it, but for unused functions."""
-    for op in _marked(module):
+    """Leaves the module as JAX alone would have lowered it, but for its functions.
+
+    If it has kernels, calls are inlined, so that each kernel's operands can be traced.
+    """
+    ops = modules.all_operations(module)
+    has_kernels = any("kernel_name" in op.attributes for op in ops if "custom_call" in op.name)
+    for op in list(filter(_is_marked, ops)):
         editing.replace_with_block(op, op.regions[0].blocks[0])
+    if has_kernels:
+        modules.inline_calls(module)
 
 
 def keep_interpreters(module: Any) -> None:
@@ -41,8 +48,11 @@ def keep_interpreters(module: Any) -> None:
 
 
 def _marked(root: Any) -> list[Any]:
-    ops = modules.all_operations(root)
-    return [op for op in ops if op.name == "stablehlo.case" and MARK in op.attributes]
+    return list(filter(_is_marked, modules.all_operations(root)))
+
+
+def _is_marked(op: Any) -> bool:
+    return op.name == "stablehlo.case" and MARK in op.attributes
 
 
 def _run_in_order(block: Any, token: Any) -> Any:

@@ -1,6 +1,5 @@
 """Reads a partitioned module into `cost.ir`."""
 
-import contextlib
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ from byways.programs.compiler import modules, mosaic, pallas_branches
 from byways.programs.compiler.cpu_matmuls import f32_passes, uses_mxu
 from byways.programs.cost.ir import Axis, Block, Op, Port, Program, Tensor, groups_along
 from byways.programs.cost.kinds import MATMULS
-from byways.programs.cost.pallas import declared_cost, splash_cost
 from byways.programs.dtypes import TOKEN, dtype_name
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
@@ -192,7 +190,7 @@ class _Reader:
                 config = op.attributes[modules.backend_config_name(op)]
                 attributes["groups"] = self._replica_groups(config["replica_groups"])
             elif attributes["target"] == "tpu_custom_call":
-                attributes |= _pallas_attributes(op, inputs, outputs)
+                attributes |= mosaic.kernel_attributes(op, inputs, outputs)
         elif kind in MATMULS and uses_mxu(op):
             attributes["f32_passes"] = f32_passes(op)
             attributes["has_algorithm"] = "algorithm" in op.attributes
@@ -329,19 +327,6 @@ def _convolution_dimensions(attribute: Any, kernel_shape: Sequence[int]) -> dict
         "kernel_output_dimension": numbers.kernel_output_feature_dimension,
         "window_dimensions": [window.get(dim, 1) for dim in range(len(kernel_shape))],
     }
-
-
-def _pallas_attributes(
-    op: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> dict[str, Any]:
-    config = op.attributes["backend_config"].value_bytes.decode("latin-1")
-    name = op.attributes["kernel_name"].value if "kernel_name" in op.attributes else ""
-    attributes: dict[str, Any] = {}
-    if cost := declared_cost(config) or splash_cost(name, inputs, outputs):
-        attributes["pallas_cost"] = cost
-    with contextlib.suppress(ir.MLIRError, KeyError, ValueError):  # from another version of Mosaic
-        attributes["kernel"] = mosaic.read_kernel(name, config, (*inputs, *outputs))
-    return attributes
 
 
 def _custom_call_kind(attributes: dict[str, Any]) -> str:

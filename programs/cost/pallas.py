@@ -1,17 +1,13 @@
-"""What a Pallas kernel costs: what it declares, or for splash attention what its shapes imply."""
+"""A Pallas kernel as plain data: its grid, its blocks, and the scalar program that steers it.
 
-import json
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+`compiler.mosaic` reads one, `pallas_steps` follows it over its grid, and `pallas_time` prices that.
+"""
 
-from byways.programs.cost.ir import Tensor
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
 from byways.programs.dtypes import size_bytes
 from byways.programs.tiling import Shape
-
-_COST_ESTIMATE = re.compile(r'"cost_estimate": *(\{[^}]*\})')
-_SPLASH_NAME = re.compile(r"splash_m[hq]a_(fwd|dq|dkv)")
-_SPLASH_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4}  # for each block of scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,57 +24,89 @@ class KernelBuffer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BlockMatmul:
+    """`batch` products of [rows, depth] by [depth, columns] in a kernel's body."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+    dtype: str
+    passes: int  # through the MXU
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.rows * self.depth * self.columns
+
+
+@dataclass(kw_only=True)
+class VectorWork:
+    """The work of a stretch of code with no branch. Amounts are in vector registers."""
+
+    matmuls: tuple[BlockMatmul, ...] = ()
+    arithmetic: float = 0
+    transcendentals: float = 0
+    loads: float = 0
+    stores: float = 0
+    shuffles: float = 0  # across lanes: transposes, rotations and reductions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy:
+    """A DMA that the body starts itself."""
+
+    size_bytes: int
+    array_bytes: int  # of the whole array in HBM that it reads; 0 if it reads none
+    is_remote: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instruction:
+    """A scalar operation, a branch, a loop or a DMA. Values go by number."""
+
+    name: str  # Mosaic's
+    operands: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+    predicate: int = 0  # of a comparison
+    regions: tuple["Region", ...] = ()
+    copy: Copy | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Region:
+    """A function, a branch or a loop's body. `work` leaves out that of the regions within it."""
+
+    arguments: tuple[int, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+    work: VectorWork
+    constants: Mapping[int, int] = field(default_factory=dict)  # a function has all of its own
+
+    def walk(self) -> Iterator[Instruction]:
+        for instruction in self.instructions:
+            yield instruction
+            for region in instruction.regions:
+                yield from region.walk()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """The block of an operand that Pallas moves between HBM and VMEM when its index changes."""
+
+    size_bytes: int
+    index_map: Region | None  # None for a whole array
+    is_output: bool
+    is_pipelined: bool  # if not, the body waits for it
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class PallasKernel:
     """A Pallas kernel, as the TPU compiler gets it."""
 
     name: str
     grid: tuple[int | None, ...]  # None where the program computes the size
+    parallel_axes: tuple[int, ...]  # of the grid, which a chip's cores may share
     vmem_buffers: tuple[KernelBuffer, ...]
-    body: bytes  # the Mosaic module with its index maps, as MLIR bytecode
-
-
-@dataclass(frozen=True, kw_only=True)
-class PallasCost:
-    """The work of one call of a Pallas kernel, on one device."""
-
-    flops: float
-    transcendentals: float
-    bytes_accessed: float
-    matmul_width: int | None = None  # which the MXU pads; None if it is not known
-    assumption: str = ""  # that the result should mention
-
-
-def declared_cost(backend_config: str) -> PallasCost | None:
-    """The `cost_estimate` that the kernel's author gave, if any."""
-    match = _COST_ESTIMATE.search(backend_config)
-    if match is None:
-        return None
-    declared = json.loads(match[1])
-    return PallasCost(
-        flops=declared["flops"],
-        transcendentals=declared["transcendentals"],
-        bytes_accessed=declared["bytes_accessed"],
-    )
-
-
-def splash_cost(
-    kernel_name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> PallasCost | None:
-    """The cost of JAX's splash attention kernels, which MaxText uses and which declare none."""
-    match = _SPLASH_NAME.search(kernel_name)
-    arrays = [tensor for tensor in inputs if "float" in tensor.dtype and len(tensor.shape) >= 2]
-    if match is None or len(arrays) < 3:
-        return None
-    queries, keys = arrays[:2]
-    head_dim = queries.shape[-1]
-    scores = queries.elements / head_dim * keys.shape[-2] / 2
-    matmuls = _SPLASH_MATMULS[match[1]]
-    if match[1] == "dkv" and any(len(tensor.shape) > len(queries.shape) for tensor in outputs):
-        matmuls += 1  # it also returns the queries' gradient, once for each block of keys
-    return PallasCost(
-        flops=2 * matmuls * scores * head_dim,
-        transcendentals=scores,
-        bytes_accessed=sum(tensor.size_bytes for tensor in (*inputs, *outputs)),
-        matmul_width=head_dim,
-        assumption="splash attention has a causal mask",
-    )
+    windows: tuple[Window, ...]
+    tables: tuple[int, ...]  # which of the body's operands are whole integer arrays in SMEM
+    body: Region  # it takes the grid's indices, and then the operands

@@ -18,7 +18,7 @@ from byways.programs.cost.kinds import (
     UPDATES,
 )
 from byways.programs.cost.mxu import matmul_of
-from byways.programs.cost.pallas import PallasCost
+from byways.programs.cost.pallas_time import Pipeline
 
 _MODELLED = FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"gather", "rng_bit_generator"}
 
@@ -33,6 +33,7 @@ class Work:
     vector_ops: float = 0
     hbm_bytes: float = 0
     indexed_rows: float = 0  # gathered or scattered one at a time
+    pipeline: Pipeline | None = None  # the steps of a Pallas kernel
 
     def mxu_seconds(self, chip: Chip) -> float:
         peak = chip.matmul_flops_per_second(self.matmul_dtype)
@@ -43,6 +44,8 @@ class Work:
 
     def seconds(self, chip: Chip, prefetched_bytes: float = 0) -> float:
         """The units work side by side, except on the first and last blocks."""
+        if self.pipeline is not None:
+            return self.pipeline.seconds(chip)
         vector_seconds = self.vector_ops / chip.tuning.vector_ops_per_second
         compute_seconds = max(self.mxu_seconds(chip), vector_seconds)
         memory_seconds = (self.hbm_bytes - prefetched_bytes) / chip.device_hbm_bytes_per_second
@@ -72,16 +75,13 @@ def work_of(kernel: Kernel, chip: Chip, in_hbm: Callable[[Tensor], bool]) -> Wor
 
 
 def _pallas_work(op: Op, chip: Chip) -> Work:
-    cost: PallasCost = op.attributes["pallas_cost"]
-    dtypes = [tensor.dtype for tensor in op.inputs]
-    floats = [dtype for dtype in dtypes if "float" in dtype]
-    width = cost.matmul_width or chip.mxu_size
+    pipeline = Pipeline(op.attributes["pallas_cost"])
     return Work(
-        flops=cost.flops,
-        padded_flops=cost.flops * math.ceil(width / chip.mxu_size) * chip.mxu_size / width,
-        matmul_dtype=next(iter(floats or dtypes), "bfloat16"),
-        vector_ops=cost.transcendentals * TRANSCENDENTAL_OPS,
-        hbm_bytes=cost.bytes_accessed,
+        flops=pipeline.flops,
+        padded_flops=pipeline.padded_flops(chip),
+        matmul_dtype=pipeline.matmul_dtype,
+        hbm_bytes=pipeline.hbm_bytes,
+        pipeline=pipeline,
     )
 
 
