@@ -32,7 +32,7 @@ class Fused:
 
     @cached_property
     def memory(self) -> Memory:
-        return program_memory(self.program, self.plan, self.in_hbm)
+        return program_memory(self.program, self.plan, self.chip, self.on_host)
 
     @cached_property
     def on_host(self) -> frozenset[Tensor]:

@@ -1,0 +1,220 @@
+"""Gives each stored value a buffer, and each buffer the steps of the program that it is held for."""
+
+import bisect
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from byways.programs.cost.fusion import Kernel, Plan
+from byways.programs.cost.ir import Op, Tensor
+from byways.programs.cost.kinds import COLLECTIVES, ELEMENTWISE, OFFLOADS, UPDATES, VIEWS
+from byways.programs.cost.memory_layouts import Layouts, padded_bytes
+from byways.programs.cost.memory_schedule import compact_order, is_heavy, loops_first
+
+_FETCHES = ("all_gather", "to_device")  # transfers that start early, where the rest end late
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Lifetime:
+    """A buffer in HBM, with the first and last steps during which it is held."""
+
+    tensor: Tensor  # the first value to lie in it
+    size_bytes: int
+    source: str
+    first: int
+    last: int
+
+
+class Walk:
+    """Steps through a program's kernels, and once through each loop's, collecting `lifetimes`.
+
+    With `overlap` it follows the scheduler that spends memory to hide transfers. Without, it
+    follows the one that saves memory.
+    """
+
+    def __init__(self, layouts: Layouts, on_host: Collection[Tensor], *, overlap: bool) -> None:
+        self.layouts = layouts
+        self.on_host = on_host
+        self.overlap = overlap
+        self.steps = 0
+        self.lifetimes: list[Lifetime] = []
+
+    def program(self, plan: Plan, donated: Collection[Tensor]) -> dict[Tensor, Lifetime]:
+        """Returns the buffer of each value of the outermost block that has one."""
+        kernels = compact_order(plan)
+        if self.overlap:
+            kernels = loops_first(kernels)
+        block = _BlockWalk(self, plan, kernels, writable=donated)
+        block.run()
+        return block.buffers
+
+    def inner(self, plan: Plan) -> None:
+        """A loop's or a branch's results have their room already, in the block outside."""
+        start = len(self.lifetimes)
+        block = _BlockWalk(self, plan, compact_order(plan), writable=plan.block.arguments)
+        block.run()
+        results = set(plan.block.results)
+        own = {block.buffers[tensor] for tensor in results if tensor in block.buffers}
+        self.lifetimes[start:] = [
+            life for life in self.lifetimes[start:] if not (life in own and life.tensor in results)
+        ]
+
+    def allocate(self, tensor: Tensor, size_bytes: int, source: str) -> Lifetime:
+        lifetime = Lifetime(
+            tensor=tensor, size_bytes=size_bytes, source=source, first=self.steps, last=self.steps
+        )
+        if tensor not in self.on_host:
+            self.lifetimes.append(lifetime)
+        return lifetime
+
+
+class _BlockWalk:
+    """One block's part of a `Walk`. It may overwrite those of its arguments that are `writable`."""
+
+    def __init__(
+        self, walk: Walk, plan: Plan, kernels: Sequence[Kernel], writable: Collection[Tensor]
+    ) -> None:
+        self._walk = walk
+        self._plan = plan
+        self._kernels = kernels
+        self._writable = set(writable)
+        self._views = [_views(kernel, walk.layouts) for kernel in kernels]
+        self._casts = [dict(_hoisted_casts(kernel)) for kernel in kernels]
+        self._owners: dict[Tensor, Tensor] = {}  # for a view, the value whose bytes it is
+        for views in self._views:
+            self._owners |= {view: self._owner(tensor) for view, tensor in views.items()}
+        self._last_reads = {
+            self._owner(tensor): index
+            for index, kernel in enumerate(kernels)
+            for tensor in kernel.inputs
+        }
+        self._last_reads |= {self._owner(tensor): len(kernels) for tensor in plan.block.results}
+        self._narrowed: dict[Tensor, Lifetime] = {}
+        self.buffers: dict[Tensor, Lifetime] = {}
+
+    def run(self) -> None:
+        starts = []
+        for index, kernel in enumerate(self._kernels):
+            starts.append(self._walk.steps)
+            held = self._start(index, kernel)
+            for plan in kernel.plans:
+                self._walk.inner(plan)
+            for lifetime in held:
+                lifetime.last = self._walk.steps
+            self._walk.steps += 1
+        for tensor in self._plan.block.results:
+            if tensor in self.buffers:
+                self.buffers[tensor].last = self._walk.steps - 1
+        if self._walk.overlap:
+            self._hide_transfers(starts)
+
+    def _owner(self, tensor: Tensor) -> Tensor:
+        return self._owners.get(tensor, tensor)
+
+    def _start(self, index: int, kernel: Kernel) -> list[Lifetime]:
+        """Allocates what the kernel writes, and returns all the buffers that it uses."""
+        walk = self._walk
+        root = kernel.root
+        casts = self._casts[index]
+        views = self._views[index]
+        copies = walk.layouts.copies(kernel)
+        read = [t for t in kernel.inputs if t not in casts]
+        held = [self.buffers[tensor] for tensor in read if tensor in self.buffers]
+        held += [walk.allocate(tensor, size, root.source) for tensor, size in copies.items()]
+        held += [self._narrow(stack, cast) for stack, cast in casts.items()]
+        overwritten = _in_place(kernel, [t for t in read if self._can_overwrite(t, index)])
+        for tensor in root.outputs:
+            source = views.get(tensor) or overwritten.get(tensor)
+            if source is None:
+                size_bytes = walk.layouts.size_bytes(tensor)
+                self.buffers[tensor] = walk.allocate(tensor, size_bytes, root.source)
+                held.append(self.buffers[tensor])
+            elif source in self.buffers:
+                self.buffers[tensor] = self.buffers[source]
+            elif tensor not in views:
+                self._writable.add(tensor)
+        return held
+
+    def _can_overwrite(self, tensor: Tensor, index: int) -> bool:
+        owner = self._owner(tensor)
+        is_own = owner in self._writable or owner in self.buffers
+        return is_own and self._last_reads[owner] == index
+
+    def _narrow(self, stack: Tensor, cast: Op) -> Lifetime:
+        """One narrow copy of a stack serves all the loops that need it."""
+        if stack not in self._narrowed:
+            narrow = replace(stack, dtype=cast.outputs[0].dtype)
+            size_bytes = padded_bytes(narrow.dtype, narrow.shape)
+            self._narrowed[stack] = self._walk.allocate(narrow, size_bytes, cast.source)
+        return self._narrowed[stack]
+
+    def _hide_transfers(self, starts: Sequence[int]) -> None:
+        """A transfer's operand and result are both held during the matmul that hides it."""
+        steps = dict(zip(self._kernels, starts, strict=True))
+        heavy = [step for kernel, step in steps.items() if is_heavy(kernel)]
+        for kernel, step in steps.items():
+            root = kernel.root
+            if root.kind not in COLLECTIVES and root.kind not in OFFLOADS:
+                continue
+            later = bisect.bisect(heavy, step)
+            position = later - 1 if root.kind in _FETCHES else later
+            if not 0 <= position < len(heavy):
+                continue
+            for tensor in (*root.inputs, *root.outputs):
+                if lifetime := self.buffers.get(tensor):
+                    lifetime.first = min(lifetime.first, heavy[position])
+                    lifetime.last = max(lifetime.last, heavy[position])
+
+
+def _hoisted_casts(kernel: Kernel) -> Iterator[tuple[Tensor, Op]]:
+    """Where a loop narrows each slice of a stack of weights, XLA narrows the whole stack first."""
+    if kernel.root.kind != "while":
+        return
+    body = kernel.root.blocks[1]
+    carried = zip(kernel.root.inputs, body.arguments, body.results, strict=True)
+    stacks = {inner: outer for outer, inner, result in carried if inner is result}
+    stacks |= {tensor: tensor for tensor in body.captured}
+    sliced: dict[Tensor, Tensor] = {}  # each slice's stack
+    for op in body.ops:
+        if op.kind == "dynamic_slice" and op.inputs[0] in stacks:
+            sliced[op.outputs[0]] = stacks[op.inputs[0]]
+        elif op.kind in VIEWS and op.inputs[0] in sliced:
+            sliced[op.outputs[0]] = sliced[op.inputs[0]]
+        elif (
+            op.kind == "convert"
+            and op.inputs[0] in sliced
+            and op.outputs[0].size_bytes < op.inputs[0].size_bytes
+        ):
+            yield sliced[op.inputs[0]], op
+
+
+def _views(kernel: Kernel, layouts: Layouts) -> dict[Tensor, Tensor]:
+    """The results that are an input's bytes, unchanged, each with that input."""
+    root = kernel.root
+    if layouts.is_view(kernel) or root.kind == "halo":
+        return {root.outputs[0]: kernel.inputs[0]}
+    if root.kind == "optimization_barrier":
+        return dict(zip(root.outputs, root.inputs, strict=True))
+    if root.kind == "while":
+        body = root.blocks[1]
+        carried = zip(root.outputs, root.inputs, body.arguments, body.results, strict=True)
+        return {end: start for end, start, argument, result in carried if argument is result}
+    return {}
+
+
+def _in_place(kernel: Kernel, dying: list[Tensor]) -> dict[Tensor, Tensor]:
+    """The results that overwrite an input, each with that input. Nothing later reads `dying`."""
+    root = kernel.root
+    if root.kind in ("while", "all_reduce") or root.kind in UPDATES:
+        # By input first, since an input that is passed twice can be overwritten only once.
+        results = dict(zip(root.inputs, root.outputs, strict=False))
+        return {results[tensor]: tensor for tensor in dying if tensor in results}
+    if aliases := root.attributes.get("aliases"):
+        pairs = ((root.outputs[result], root.inputs[input_]) for result, input_ in aliases.items())
+        return {result: tensor for result, tensor in pairs if tensor in dying}
+    if root.kind in ELEMENTWISE:
+        multiplied = kernel.matmul.inputs if kernel.matmul else ()
+        result = root.outputs[0]
+        for tensor in dying:
+            if tensor not in multiplied and tensor.size_bytes == result.size_bytes:
+                return {result: tensor}
+    return {}
