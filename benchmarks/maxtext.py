@@ -13,21 +13,28 @@ import argparse
 import csv
 import importlib.metadata
 import json
+import pickle
+import re
 import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from harness import SCRIPTS
+from published import Case
 
-from byways.cluster.config.loader import Setting, load_config
+from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.network.links import Links
+from byways.cluster.slice_names import parse_slice
+from byways.cluster.topology import Fleet
 from byways.programs.compiler import modules
 from byways.programs.compiler.reader import read_program
-from byways.programs.cost.price import price_program
+from byways.programs.cost.collectives import Collectives
+from byways.programs.cost.fused import Fused
+from byways.programs.cost.price import price_fused
 
 RUNS = Path(__file__).parent / "data" / "maxtext-runs.csv"
 OFFLINE_FLAGS = (
@@ -41,6 +48,8 @@ OFFLINE_FLAGS = (
     "monitor_goodput=false",
 )
 GIB = 2**30
+PROGRAMS = Path(modules.__file__).parents[1]
+READER_SOURCES = ("compiler/*.py", "cost/ir.py", "cost/pallas*.py")
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class Row:
     """A measured run."""
 
     id: str
+    family: str  # of its model
     tpu: str
     slices: int
     flags: list[str]
@@ -65,11 +75,17 @@ class Lowered:
     compiled: bool
 
 
+def family_of(flags):
+    """As `published.training_runs` names them."""
+    return re.search("model_name=([a-z]+)", flags.replace("mixtral", "mistral"))[1]
+
+
 def read_rows():
     with RUNS.open(newline="") as file:
         return [
             Row(
                 id=row["id"],
+                family=family_of(row["flags"]),
                 tpu=row["tpu"],
                 slices=int(row["slices"]),
                 flags=shlex.split(row["flags"]),
@@ -114,16 +130,42 @@ def lower(row, folder):
     Path(f"{stem}.json").write_text(json.dumps(asdict(lowered)))
 
 
-def price(lowered, folder):
-    settings = [
-        Setting("fleet.tpu", lowered.tpu, RUNS.name),
-        Setting("fleet.slices", lowered.slices, RUNS.name),
-    ]
-    config = load_config(overrides=settings)
-    with modules.open_module((folder / f"{lowered.id}.mlirbc").read_bytes()) as module:
+def read(row, folder):
+    """Partitioning is slow, so its result is kept as ID.pickle until the reader changes."""
+    code = folder / f"{row.id}.mlirbc"
+    kept = folder / f"{row.id}.pickle"
+    sources = [code, *(path for pattern in READER_SOURCES for path in PROGRAMS.glob(pattern))]
+    if kept.exists() and kept.stat().st_mtime > max(path.stat().st_mtime for path in sources):
+        return pickle.loads(kept.read_bytes())
+    with modules.open_module(code.read_bytes()) as module:
         program = read_program(module)
-    links = Links(config.hardware, config.network)
-    return price_program(program, tuple(lowered.devices), links), config.hardware.chip
+    kept.write_bytes(pickle.dumps(program))
+    return program
+
+
+def case(row, lowered, folder):
+    fleet = Fleet(parse_slice(row.tpu), row.slices)
+    fused = Fused(read(row, folder), fleet.chip)
+    placed = Collectives(tuple(lowered.devices), fleet)
+
+    def price(tuning):
+        shape = replace(fleet.shape, chip=replace(fleet.chip, tuning=tuning))
+        return price_fused(fused, placed, Links(replace(fleet, shape=shape), NetworkConfig()))
+
+    return Case(
+        id=row.id,
+        group="maxtext",
+        family=row.family,
+        fleet=fleet,
+        measured_seconds=row.measured_seconds,
+        price=price,
+    )
+
+
+def cases(folder):
+    """The rows that have compiled in `folder`."""
+    found = ((row, read_lowered(row, folder)) for row in read_rows())
+    return [case(row, lowered, folder) for row, lowered in found if lowered and lowered.compiled]
 
 
 def report(row, folder):
@@ -133,7 +175,9 @@ def report(row, folder):
         reason = f"did not compile; see {row.id}.log" if lowered else "not lowered"
         print(f"| {row.id} | {reason} | | | | |")
         return None
-    predicted, chip = price(lowered, folder)
+    measured = case(row, lowered, folder)
+    chip = measured.fleet.chip
+    predicted = measured.price(chip.tuning)
     error = predicted.seconds / row.measured_seconds - 1
     hbm = f"{predicted.memory.peak_bytes / GIB:.1f} of {chip.usable_hbm_bytes / GIB:.1f}"
     times = f"{predicted.seconds:.3f} | {row.measured_seconds:.3f} | {error:+.0%}"
