@@ -1,6 +1,15 @@
-"""Compares Byways' peak HBM with the TPU compiler's. It needs `pip install '.[tpu-compiler]'`."""
+"""Compares Byways' peak HBM with the TPU compiler's.
 
+    python benchmarks/hbm.py [--compile]
+
+The compiler's figures are in data/compiler-hbm.csv, from libtpu 0.0.42.1. `--compile` asks the
+compiler instead, and needs `pip install '.[tpu-compiler]'`.
+"""
+
+import argparse
+import csv
 import os
+from pathlib import Path
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
 
@@ -14,6 +23,7 @@ from byways._estimate import inputs, tpu_compiler
 from byways._estimate.custom_chip import make_fleet
 from byways.cluster.chips import GIB
 
+RECORDED = Path(__file__).parent / "data" / "compiler-hbm.csv"
 WORKLOADS = {
     "8B, FSDP, full remat": "model=llama3.1-8b tpu=v6e-16 seq_len=4096 batch=32",
     "8B, host offload": "model=llama3.1-8b tpu=v6e-8 seq_len=8192 batch=24 remat=custom "
@@ -98,12 +108,27 @@ def compiler_bytes(tpu, mesh, build):
     return tpu_compiler.compiled_memory(function, arguments).peak_bytes
 
 
+def recorded_bytes():
+    with RECORDED.open(newline="") as file:
+        return {row["program"]: float(row["compiler_gib"]) * GIB for row in csv.DictReader(file)}
+
+
+def predicted_bytes(tpu, mesh, build):
+    function, arguments = build(mesh)
+    return byways.estimate(function, *arguments, tpu=tpu).hbm_peak_bytes
+
+
 def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--compile", action="store_true", help="run the TPU compiler")
+    options = parser.parse_args()
+    recorded = recorded_bytes()
     print("| Program | Slice | Byways, GiB | Compiler, GiB | Error |\n|---|---|---|---|---|")
     for name, tpu, mesh, build in programs():
-        function, arguments = build(mesh)
-        ours = byways.estimate(function, *arguments, tpu=tpu).hbm_peak_bytes
-        theirs = compiler_bytes(tpu, mesh, build)
+        ours = predicted_bytes(tpu, mesh, build)
+        theirs = compiler_bytes(tpu, mesh, build) if options.compile else recorded[name]
         figures = f"{ours / GIB:.2f} | {theirs / GIB:.2f} | {ours / theirs - 1:+.1%}"
         print(f"| {name} | {tpu} | {figures} |", flush=True)
 

@@ -1,16 +1,13 @@
 """Gives each stored value a buffer, and each buffer the steps of the program that it is held for."""
 
-import bisect
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from byways.programs.cost.fusion import Kernel, Plan
 from byways.programs.cost.ir import Op, Tensor
-from byways.programs.cost.kinds import COLLECTIVES, ELEMENTWISE, OFFLOADS, UPDATES, VIEWS
+from byways.programs.cost.kinds import ELEMENTWISE, UPDATES, VIEWS
 from byways.programs.cost.memory_layouts import Layouts, padded_bytes
-from byways.programs.cost.memory_schedule import compact_order, is_heavy, loops_first
-
-_FETCHES = ("all_gather", "to_device")  # transfers that start early, where the rest end late
+from byways.programs.cost.memory_schedule import compact_order, hidden_transfers, loops_first
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -88,6 +85,7 @@ class _BlockWalk:
             for tensor in kernel.inputs
         }
         self._last_reads |= {self._owner(tensor): len(kernels) for tensor in plan.block.results}
+        self._reduced = {t for k in kernels if k.root.kind == "reduce" for t in k.inputs}
         self._narrowed: dict[Tensor, Lifetime] = {}
         self.buffers: dict[Tensor, Lifetime] = {}
 
@@ -122,6 +120,8 @@ class _BlockWalk:
         held += [walk.allocate(tensor, size, root.source) for tensor, size in copies.items()]
         held += [self._narrow(stack, cast) for stack, cast in casts.items()]
         overwritten = _in_place(kernel, [t for t in read if self._can_overwrite(t, index)])
+        if root.kind in ELEMENTWISE and root.outputs[0] in self._reduced:
+            overwritten = {}  # XLA makes the reduction a second result, and then shares no buffer
         for tensor in root.outputs:
             source = views.get(tensor) or overwritten.get(tensor)
             if source is None:
@@ -150,19 +150,11 @@ class _BlockWalk:
     def _hide_transfers(self, starts: Sequence[int]) -> None:
         """A transfer's operand and result are both held during the matmul that hides it."""
         steps = dict(zip(self._kernels, starts, strict=True))
-        heavy = [step for kernel, step in steps.items() if is_heavy(kernel)]
-        for kernel, step in steps.items():
-            root = kernel.root
-            if root.kind not in COLLECTIVES and root.kind not in OFFLOADS:
-                continue
-            later = bisect.bisect(heavy, step)
-            position = later - 1 if root.kind in _FETCHES else later
-            if not 0 <= position < len(heavy):
-                continue
-            for tensor in (*root.inputs, *root.outputs):
+        for transfer, matmul in hidden_transfers(self._kernels).items():
+            for tensor in (*transfer.root.inputs, *transfer.root.outputs):
                 if lifetime := self.buffers.get(tensor):
-                    lifetime.first = min(lifetime.first, heavy[position])
-                    lifetime.last = max(lifetime.last, heavy[position])
+                    lifetime.first = min(lifetime.first, steps[matmul])
+                    lifetime.last = max(lifetime.last, steps[matmul])
 
 
 def _hoisted_casts(kernel: Kernel) -> Iterator[tuple[Tensor, Op]]:
@@ -211,10 +203,9 @@ def _in_place(kernel: Kernel, dying: list[Tensor]) -> dict[Tensor, Tensor]:
     if aliases := root.attributes.get("aliases"):
         pairs = ((root.outputs[result], root.inputs[input_]) for result, input_ in aliases.items())
         return {result: tensor for result, tensor in pairs if tensor in dying}
-    if root.kind in ELEMENTWISE:
-        multiplied = kernel.matmul.inputs if kernel.matmul else ()
+    if root.kind in ELEMENTWISE and kernel.matmul is None:
         result = root.outputs[0]
         for tensor in dying:
-            if tensor not in multiplied and tensor.size_bytes == result.size_bytes:
+            if tensor.size_bytes == result.size_bytes:
                 return {result: tensor}
     return {}

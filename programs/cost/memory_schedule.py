@@ -1,13 +1,16 @@
 """The orders in which XLA may run a block's kernels, as far as they change what is held in HBM."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from byways.programs.cost.fusion import Kernel, Plan
 from byways.programs.cost.ir import Tensor
-from byways.programs.cost.kinds import MATMULS
+from byways.programs.cost.kinds import COLLECTIVES, MATMULS, OFFLOADS
+
+_FETCHES = frozenset(("all_gather", "to_device"))  # these start early
+_SENDS = (COLLECTIVES | OFFLOADS) - _FETCHES  # and these end late
 
 
-def is_heavy(kernel: Kernel) -> bool:
+def _is_heavy(kernel: Kernel) -> bool:
     """Whether a transfer can hide behind it."""
     return kernel.matmul is not None or kernel.root.name == "tpu_custom_call"
 
@@ -28,7 +31,7 @@ def compact_order(plan: Plan) -> list[Kernel]:
                 ordered[stack.pop()] = None
 
     for kernel in plan.kernels:
-        if early.issuperset(kernel.inputs) and not (kernel.plans or is_heavy(kernel)):
+        if early.issuperset(kernel.inputs) and not (kernel.plans or _is_heavy(kernel)):
             early.update(kernel.root.outputs)
             waiting |= dict.fromkeys(kernel.root.outputs, kernel)
         else:
@@ -63,11 +66,37 @@ def _multiplies(loop: Kernel) -> bool:
     return any(op.kind in MATMULS for op in loop.root.blocks[1].walk())
 
 
-def _needed_by(kernel: Kernel, earlier: Iterable[Kernel]) -> set[Kernel]:
+def _needed_by(kernel: Kernel, earlier: Sequence[Kernel]) -> set[Kernel]:
     read = set(kernel.inputs)
     needed = set()
-    for other in reversed(list(earlier)):
+    for other in reversed(earlier):
         if not read.isdisjoint(other.root.outputs):
             needed.add(other)
             read.update(other.inputs)
     return needed
+
+
+def hidden_transfers(kernels: Sequence[Kernel]) -> dict[Kernel, Kernel]:
+    """Each transfer that runs beside a matmul, with it. Neither may need the other's result."""
+    hidden = {}
+    heavy = None
+    dependent: set[Tensor] = set()  # on the result of `heavy`
+    for kernel in kernels:
+        if _is_heavy(kernel):
+            heavy = kernel
+            dependent = set(kernel.root.outputs)
+        elif not dependent.isdisjoint(kernel.inputs):
+            dependent.update(kernel.root.outputs)
+        elif heavy and kernel.root.kind in _FETCHES:
+            hidden[kernel] = heavy
+    heavy = None
+    needed: set[Tensor] = set()  # by `heavy`
+    for kernel in reversed(kernels):
+        if _is_heavy(kernel):
+            heavy = kernel
+            needed = set(kernel.inputs)
+        elif not needed.isdisjoint(kernel.root.outputs):
+            needed.update(kernel.inputs)
+        elif heavy and kernel.root.kind in _SENDS:
+            hidden[kernel] = heavy
+    return hidden
