@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from jaxlib import xla_client
+from jax._src.lib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 from numpy.typing import NDArray
@@ -142,8 +142,8 @@ class _Copier:
         if op.name == "sdy.constant":
             return stablehlo.constant(op.attributes["value"])
         if op.name == "sdy.manual_computation":
-            inner = _returned(op.regions[0])[index]
-            return self._copy(inner) if inner.type == op.results[index].type else None
+            shard = self._copy(_returned(op.regions[0])[index])
+            return None if shard is None else _tile(shard, op.results[index].type.shape)
         nested = modules.all_operations(op)
         if any(inner.name.startswith(_NOT_LOCAL) for inner in nested):
             return None
@@ -175,6 +175,13 @@ def _is_group_sizes(value: Any) -> bool:
     if value.type.rank != 1 or not isinstance(value.type.element_type, ir.IntegerType):
         return False
     return any(use.owner.operation.name == "stablehlo.reduce_window" for use in value.uses)
+
+
+def _tile(shard: Any, shape: Sequence[int]) -> Any:
+    for axis, size in enumerate(shape):
+        if size > shard.type.shape[axis]:
+            shard = stablehlo.concatenate([shard] * (size // shard.type.shape[axis]), axis)
+    return shard
 
 
 def _returned(region: Any) -> Any:
