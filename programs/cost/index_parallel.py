@@ -6,7 +6,7 @@ XLA's partitioner sees that, and communicates nothing. Shardy gathers the whole 
 
 from dataclasses import replace
 
-from byways.programs.cost.ir import Block, Op, Tensor
+from byways.programs.cost.ir import Axis, Block, Op, Tensor
 from byways.programs.cost.kinds import FUSIBLE
 
 
@@ -32,6 +32,11 @@ class _Rewriter:
                 op = self._gather(op)
             elif op.kind == "scatter":
                 op = self._scatter(op)
+            elif op.kind == "all_reduce":
+                *first, op = self._sum(op)
+                ops += first
+            elif op.kind == "all_slice":
+                op = self._slice(op)
             ops.append(op)
         return replace(block, ops=tuple(ops))
 
@@ -74,6 +79,28 @@ class _Rewriter:
         operand, indices = self._shard_of(op.inputs[0]), op.inputs[1]
         return replace(op, inputs=(operand, indices)) if self._is_local(operand, indices) else op
 
+    def _sum(self, op: Op) -> list[Op]:
+        """Shardy may instead look every index up in every shard, and sum what they found."""
+        gather = self._producers.get(op.inputs[0])
+        if gather is None or gather.kind != "gather":
+            return [op]
+        operand, indices = gather.inputs[0], self._shard_of(gather.inputs[1])
+        found = op.outputs[0]
+        is_whole_sum = set(op.attributes.get("axes", ())) == set(indices.axes)
+        batch_comes_first = found.global_shape[:1] == indices.global_shape[:1]
+        if not (self._is_local(operand, indices) and is_whole_sum and batch_comes_first):
+            return [op]
+        own = replace(found, sharding=(indices.axes, *found.sharding[1:]))
+        self._producers[found] = replace(op, kind="all_gather", inputs=(own,))
+        return [replace(gather, inputs=(operand, indices), outputs=(own,)), self._producers[found]]
+
+    def _slice(self, op: Op) -> Op:
+        """Cutting what was just gathered gives back the shard."""
+        shard = self._shard_of(op.inputs[0])
+        if shard.sharding != op.outputs[0].sharding:
+            return op
+        return replace(op, kind="view", inputs=(shard,))
+
     def _scatter(self, op: Op) -> Op:
         if len(op.outputs) > 1:
             return op
@@ -83,7 +110,7 @@ class _Rewriter:
         return replace(op, inputs=(operand, indices, updates))
 
 
-def _cuts(tensor: Tensor) -> set[tuple[int, object]]:
+def _cuts(tensor: Tensor) -> set[tuple[int, tuple[Axis, ...]]]:
     """The length and the mesh axes of each dimension that is cut."""
     dimensions = zip(tensor.global_shape, tensor.sharding, strict=True)
     return {(length, axes) for length, axes in dimensions if axes}
