@@ -31,7 +31,9 @@ CLASSES = {
     _LOSS: f"{_LOSS}.base.LinearSoftmaxCrossEntropyLoss",
     f"{_LOSS}_vjp": f"{_LOSS}.base.LinearSoftmaxCrossEntropyLossVjp",
     f"chunked_xla_{_LOSS}": f"{_LOSS}.chunked_xla.ChunkedXlaLinearSoftmaxCrossEntropyLoss",
-    "pallas_mosaic_tpu_flash_attention": "attention.pallas_mosaic_tpu.PallasMosaicTpuFlashAttention",
+    "pallas_mosaic_tpu_flash_attention": (
+        "attention.pallas_mosaic_tpu.PallasMosaicTpuFlashAttention"
+    ),
     "pallas_mosaic_tpu_flash_attention_vjp": (
         "attention.pallas_mosaic_tpu_vjp.PallasMosaicTpuFlashAttentionVjp"
     ),
@@ -83,6 +85,10 @@ def _operation(name):
 
     module, class_name = CLASSES[name].rsplit(".", 1)
     operation = getattr(importlib.import_module(f"tokamax._src.ops.{module}"), class_name)()
+    if name == "xla_chunked_dot_product_attention":  # with the chunks of Tokamax's own API
+        operation = importlib.import_module("tokamax._src.ops.attention.api").IMPLEMENTATIONS[
+            "xla_chunked"
+        ]
     arguments = pydantic.TypeAdapter(get_arg_spec_model(class_name, operation._fwd_signature))
     return operation, arguments, pydantic.TypeAdapter(operation.config_cls)
 
@@ -94,7 +100,9 @@ def _build(row):
     operation, argument_reader, config_reader = _operation(row.family)
     parameters = operation._fwd_signature.parameters.items()
     nulls = {name: None for name, given in parameters if given.default is given.empty}
-    bound = operation.bind(**nulls | argument_reader.validate_json(row.arguments))
+    arguments = nulls | argument_reader.validate_json(row.arguments)
+    arguments.pop("zero_initialize", None)  # some rows record it, but these kernels never do it
+    bound = operation.bind(**arguments)
     forward = functools.partial(operation._fwd, config=config_reader.validate_json(row.config))
     function, arrays = standardize_function(
         lambda *args, **kwargs: forward(*args, **kwargs),

@@ -76,8 +76,8 @@ def _restore_removed_names():
     def load(ref, index):
         return ref[index]
 
-    def store(ref, index, value):
-        ref[index] = value
+    def store(ref, idx, val, mask=None):
+        pltpu.store(ref.at[idx], val, mask=mask)
 
     removed = {
         pltpu: {"repeat": repeat, "ANY": pl.ANY},

@@ -243,6 +243,14 @@ class _Reader:
                 return {"groups": self._replica_groups(value)}
             case "source_target_pairs":
                 return {"pairs": np.array(value).reshape(-1, 2)}
+            case "output_operand_aliases":
+                aliases = map(stablehlo.OutputOperandAlias, value)
+                return {"aliases": {sum(a.output_tuple_indices): a.operand_index for a in aliases}}
+            case "dimension_numbers" if kind == "gather":
+                return {"index_dimension": stablehlo.GatherDimensionNumbers(value).index_vector_dim}
+            case "scatter_dimension_numbers":
+                numbers = stablehlo.ScatterDimensionNumbers(value)
+                return {"index_dimension": numbers.index_vector_dim}
             case "byways.counter":
                 return {"counter": value.value}
             case "call_target_name":
@@ -316,6 +324,8 @@ def _dot_dimensions(attribute: Any) -> dict[str, Any]:
     return {
         "contracting": tuple(numbers.lhs_contracting_dimensions),
         "batching": tuple(numbers.lhs_batching_dimensions),
+        "rhs_contracting": tuple(numbers.rhs_contracting_dimensions),
+        "rhs_batching": tuple(numbers.rhs_batching_dimensions),
     }
 
 
