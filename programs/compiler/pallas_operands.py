@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from byways.programs.compiler import editing, modules
 
 RANDOM_GROUPS = "a Pallas kernel's rows all belong to groups, and are spread among them at random"
+NO_MORE_MASKED = "data, such as segment ids, masks out no more of a Pallas kernel's blocks"
 FIRST_TRIP = "a Pallas kernel does in every trip of a loop what it does in the first"
 LAST_SHARD = "a Pallas kernel does on every device what it does on the last"
 
@@ -144,6 +145,11 @@ class _Copier:
         if op.name == "sdy.manual_computation":
             shard = self._copy(_returned(op.regions[0])[index])
             return None if shard is None else _tile(shard, op.results[index].type.shape)
+        if op.name == "stablehlo.and" and str(op.result.type.element_type) == "i1":
+            known = [copy for copy in map(self._copy, op.operands) if copy is not None]
+            if len(known) == 1:
+                self.assumptions.add(NO_MORE_MASKED)
+                return known[0]
         nested = modules.all_operations(op)
         if any(inner.name.startswith(_NOT_LOCAL) for inner in nested):
             return None
