@@ -49,6 +49,9 @@ controller:
   # What each computation costs its slice's scheduler, which works while the devices compute.
   schedule_us: 1245         # fitted to the Pathways paper
   schedule_us_per_host: 66  # fitted to the Pathways paper
+  # What each array that is read costs, beyond latency and bytes. One report of Cloud Pathways
+  # implies 18000; see docs/accuracy.md.
+  read_back_us: 0           # assumed
   # The most instructions in a batch to a host. null: all that are queued. Only wall time depends on it.
   max_batch_nodes: null
 

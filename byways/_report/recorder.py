@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import tempfile
 import threading
 import time
@@ -20,6 +21,7 @@ from byways._report.summary import SCHEMA, FaultLog, Totals, diagnose
 from byways.cluster.config.schema import Config
 from byways.programs import journal
 from byways.programs.cost.capacity import Verdict
+from byways.programs.cost.libtpu_flags import ignored_flags
 from byways.programs.timeline.events import Event
 
 
@@ -142,6 +144,7 @@ class Recorder:
                 for entry in self._would_fail
             ],
             "f32_matmuls": list(self._exact_matmuls),
+            "ignored_libtpu_flags": list(ignored_flags(os.environ.get("LIBTPU_INIT_ARGS", ""))),
             "shapes_only": self._shapes_only,
             "skipped_runs": self._skipped_runs,
             "zero_reads": self._zero_reads,

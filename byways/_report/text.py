@@ -87,6 +87,8 @@ def _differences_from_tpus(summary: Mapping[str, Any]) -> Iterator[Text]:
             f"A TPU would multiply f32 in bf16 on {counted(len(lines), 'line')}, first {lines[0]}, "
             "which changes values from the third digit. --strict does so too."
         )
+    if flags := summary["ignored_libtpu_flags"]:
+        yield Text(f"These flags in LIBTPU_INIT_ARGS change no price: {' '.join(flags)}")
 
 
 def _faults(summary: Mapping[str, Any]) -> Iterator[Text]:

@@ -94,6 +94,7 @@ class ControllerConfig(Section):
     # controller, 2.3 ms on 16 hosts and 35 ms on 512 (arXiv 2203.12533, figure 6).
     schedule_us: _Microseconds = 1245
     schedule_us_per_host: _Microseconds = 66
+    read_back_us: _Microseconds = 0  # assumed; docs/accuracy.md has the one measurement
     max_batch_nodes: _Count | None = None
     mode: Literal["single", "multi"] = "single"
     parallel_dispatch: bool = True

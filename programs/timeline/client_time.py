@@ -169,9 +169,10 @@ class ClientTime:
         start_ns = self._clock_ns
         latency_ns = self._mode.latency_ns
         yield from _unfinished(node.inputs)
-        round_trip_ns = 0 if node.value == self._last_read_value else 2 * latency_ns
+        first_byte_ns = max(_end_ns(node.inputs) + latency_ns, start_ns)
+        if node.value != self._last_read_value:
+            first_byte_ns = max(first_byte_ns, start_ns + 2 * latency_ns) + self._mode.read_back_ns
         self._last_read_value = node.value
-        first_byte_ns = max(_end_ns(node.inputs) + latency_ns, start_ns + round_trip_ns)
         rate = min(self._link_bytes_per_second, self._pcie_bytes_per_second)
         end_ns = first_byte_ns + nanoseconds(node.size_bytes / rate)
         yield from self._spend("read", start_ns, end_ns, node.size_bytes)

@@ -19,6 +19,7 @@ class ControllerMode(Protocol):
     """What it costs to drive the fleet, and what a failure does to the script."""
 
     latency_ns: int  # between the client and a host
+    read_back_ns: int  # what reading an array takes, beyond its latency and its bytes
 
     def schedule_ns(self, hosts: int) -> int:
         """What a program on that many of a slice's hosts costs the slice's scheduler."""
@@ -39,6 +40,7 @@ class SingleController:
     def __init__(self, config: Config) -> None:
         self._costs = config.controller
         self.latency_ns = nanoseconds(config.network.dcn_latency_us * 1e-6)
+        self.read_back_ns = nanoseconds(config.controller.read_back_us * 1e-6)
 
     def schedule_ns(self, hosts: int) -> int:
         costs = self._costs
@@ -59,6 +61,7 @@ class MultiController:
     """A copy of the script on every host, in lockstep. Any failure ends them all."""
 
     latency_ns = 0
+    read_back_ns = 0
 
     def __init__(self, env: simpy.Environment, config: Config, health: Health) -> None:
         self._env = env

@@ -19,3 +19,12 @@ def test_strict(byways, scripts):
     statuses = [row["status"] for row in run.summary["would_fail_on_tpu"]]
     assert run.stdout.split() == [*statuses, "1.0"]
     assert (statuses[0], len(statuses), run.summary["f32_matmuls"]) == ("RESOURCE_EXHAUSTED", 3, [])
+
+
+def test_compiler_flags_are_listed_as_ignored(byways, tmp_path):
+    (tmp_path / "empty.py").touch()
+    flags = {"LIBTPU_INIT_ARGS": "--xla_tpu_scoped_vmem_limit_kib=98304 --xla_enable_async"}
+    run = byways("run", *FLEET, tmp_path / "empty.py", environment=flags).finish()
+    names = ["--xla_tpu_scoped_vmem_limit_kib", "--xla_enable_async"]
+    assert run.summary["ignored_libtpu_flags"] == names
+    assert " ".join(names) in " ".join(run.stderr.split())

@@ -68,6 +68,17 @@ def test_parallel_dispatch_overlaps_the_stages_scheduling(parallel, each_us):
     assert chain_ns(16) - chain_ns(8) == 8 * 1000 * each_us
 
 
+@pytest.mark.parametrize(("mode", "extra_ns"), [("single", 18_000_000), ("multi", 0)])
+def test_a_read_back_is_paid_once_for_each_array(mode, extra_ns):
+    def two_shards_ns(read_back_us):
+        script = Script("v5e-1", mode=mode, read_back_us=read_back_us)
+        shard = graph.Read(inputs=(script.run([0], 1),), value=1, size_bytes=4)
+        script.add(shard)
+        return script.add(shard).clock_ns
+
+    assert two_shards_ns(18_000) - two_shards_ns(0) == extra_ns
+
+
 def test_with_no_gang_scheduling_independent_collectives_deadlock_and_others_do_not():
     def failure(seed, gangs=False, chained=False, ici_seconds=1e-3):
         script = Script("v5e-16", seed=seed, gang_scheduling=gangs, mode="multi")
