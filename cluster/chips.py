@@ -11,6 +11,9 @@ GIB = 2**30
 LANES = 128
 SUBLANES = 8
 
+# Published, in JAX's `pltpu.get_tpu_info`. Other chips are assumed to run int4 as they do int8.
+_INT4_FLOPS_PER_SECOND = {"v5e": 788e12, "v5p": 1840e12, "v6e": 3680e12}
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -48,6 +51,8 @@ class Chip:
 
     def matmul_flops_per_second(self, dtype: str) -> float:
         """Peak MXU rate of one device for operands of `dtype`. f32 multiplies at the bf16 rate."""
+        if dtype in ("int4", "uint4", "int2", "uint2") and self.name in _INT4_FLOPS_PER_SECOND:
+            return _INT4_FLOPS_PER_SECOND[self.name] / self.devices
         if dtype in ("int8", "uint8", "int4", "uint4", "int2", "uint2"):
             return self.int8_flops_per_second / self.devices
         if dtype.startswith(("float8", "float4")):

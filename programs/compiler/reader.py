@@ -1,5 +1,6 @@
 """Reads a partitioned module into `cost.ir`."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import sdy, stablehlo
+from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs.compiler import modules, mosaic, pallas_branches
@@ -191,9 +192,11 @@ class _Reader:
                 attributes["groups"] = self._replica_groups(config["replica_groups"])
             elif attributes["target"] == "tpu_custom_call":
                 attributes |= mosaic.kernel_attributes(op, inputs, outputs)
-        elif kind in MATMULS and uses_mxu(op):
+        elif kind in MATMULS and uses_mxu(op) and not _is_batched_matvec(kind, inputs, attributes):
             attributes["f32_passes"] = f32_passes(op)
             attributes["has_algorithm"] = "algorithm" in op.attributes
+        elif kind == "reduce" and len(outputs) == 1 and _keeps_size(inputs[0], outputs[0]):
+            return Op("reshape", inputs[:1], outputs, source=self._source(op))
         elif kind == "dot_general":
             kind = "reduce" if attributes["contracting"] else "multiply"
         return Op(kind, inputs, outputs, attributes, blocks, source=self._source(op))
@@ -251,6 +254,11 @@ class _Reader:
             case "scatter_dimension_numbers":
                 numbers = stablehlo.ScatterDimensionNumbers(value)
                 return {"index_dimension": numbers.index_vector_dim}
+            case "mhlo.backend_config" if "recall_target" in value:
+                recall = value["recall_target"].value
+                return {"recall_target": recall, "dimension": value["reduction_dim"].value}
+            case "ragged_dot_dimension_numbers" | "composite_attributes" if kind == "ragged_dot":
+                return _ragged_dimensions(value)
             case "byways.counter":
                 return {"counter": value.value}
             case "call_target_name":
@@ -327,6 +335,27 @@ def _dot_dimensions(attribute: Any) -> dict[str, Any]:
         "rhs_contracting": tuple(numbers.rhs_contracting_dimensions),
         "rhs_batching": tuple(numbers.rhs_batching_dimensions),
     }
+
+
+def _ragged_dimensions(attribute: Any) -> dict[str, Any]:
+    """A composite lists batching, then contracting dimensions, each of the left side first."""
+    if isinstance(attribute, ir.DictAttr):
+        contracting = attribute["ragged_dot_dimension_numbers"][3]
+    else:
+        contracting = chlo.RaggedDotDimensionNumbers(attribute).rhs_contracting_dimensions
+    return {"rhs_contracting": tuple(map(int, contracting))}
+
+
+def _keeps_size(operand: Tensor, result: Tensor) -> bool:
+    return math.prod(operand.global_shape) == math.prod(result.global_shape)
+
+
+def _is_batched_matvec(kind: str, inputs: Sequence[Tensor], attributes: dict[str, Any]) -> bool:
+    """XLA turns one into a product and a sum, on the vector unit."""
+    if kind != "dot_general" or not attributes["batching"]:
+        return False
+    shared_rank = len(attributes["batching"]) + len(attributes["contracting"])
+    return any(len(tensor.shape) == shared_rank for tensor in inputs)
 
 
 def _convolution_dimensions(attribute: Any, kernel_shape: Sequence[int]) -> dict[str, Any]:

@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from byways.cluster.calibration import VMEM_SHARE
+from byways.cluster.calibration_xla import RESIDENT_SHARE
 from byways.cluster.chips import Chip
 from byways.programs.cost.fusion import Kernel, Plan, fuse
 from byways.programs.cost.ir import Op, Program, Tensor
 from byways.programs.cost.kinds import FUSIBLE, INDEXING, MATMULS
+from byways.programs.cost.layouts import copied_bytes
 from byways.programs.cost.memory import Memory, program_memory
 from byways.programs.cost.simplify import simplify
 from byways.programs.cost.work import Work, work_of
+
+_JOINABLE = (FUSIBLE | MATMULS) - {"ragged_dot"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Fused:
         """Small values stay in VMEM, unless they are the program's arguments or results."""
         if tensor in self.on_host:
             return False
-        return tensor in self._ports or tensor.size_bytes > self.chip.vmem_bytes * VMEM_SHARE
+        core_vmem_bytes = self.chip.vmem_bytes * self.chip.devices / self.chip.cores
+        return tensor in self._ports or tensor.size_bytes > core_vmem_bytes * RESIDENT_SHARE
 
     @cached_property
     def _ports(self) -> frozenset[Tensor]:
@@ -67,34 +71,57 @@ class Fused:
         return frozenset(ports)
 
     @cached_property
-    def merged_updates(self) -> dict[Kernel, Kernel]:
-        """Kernels that only write a value into a stack, each with the producer that it joins.
+    def _fixed_layouts(self) -> frozenset[Tensor]:
+        gathered = (op.outputs[0] for op in self.plan.block.walk() if op.kind == "gather")
+        ports = (*self.plan.block.arguments, *self.plan.block.results)
+        return frozenset(filter(self.in_hbm, (*ports, *gathered)))
 
-        XLA's multi-output fusion makes the update a second result of that producer.
+    @cached_property
+    def merged_updates(self) -> dict[Kernel, Kernel]:
+        """Kernels that XLA's multi-output fusion makes a second result of another, with that one.
+
+        They write a value into a stack, or reduce it, as it is made.
         """
         merged = {}
         for plan in self.plan.walk():
-            producers: dict[Tensor, int] = {}  # of values in HBM, as positions in the plan
+            positions: dict[Tensor, int] = {}  # in the plan, of the kernel that makes each value
+            producers: dict[Tensor, int] = {}  # the same, for values in HBM that can be joined
             for index, kernel in enumerate(plan.kernels):
                 root = kernel.root
-                if not root.outputs or not self.in_hbm(root.outputs[0]):
-                    continue
-                earlier = [producers[tensor] for tensor in kernel.inputs if tensor in producers]
-                if earlier and _only_updates(kernel):
-                    merged[kernel] = plan.kernels[max(earlier)]
-                elif root.kind in FUSIBLE | MATMULS and not kernel.is_view:
+                host = self._host(kernel, positions, producers)
+                positions |= dict.fromkeys(root.outputs, index if host is None else host)
+                if host is not None:
+                    merged[kernel] = plan.kernels[host]
+                elif root.kind in _JOINABLE and not kernel.is_view and self.in_hbm(root.outputs[0]):
                     producers[root.outputs[0]] = index
         return merged
 
+    def _host(
+        self, kernel: Kernel, positions: dict[Tensor, int], producers: dict[Tensor, int]
+    ) -> int | None:
+        """The position of the kernel that this one joins, if any."""
+        joinable = [tensor for tensor in kernel.inputs if tensor in producers]
+        if not joinable:
+            return None
+        last = max(joinable, key=producers.__getitem__)
+        if _only_updates(kernel):
+            return producers[last] if self.in_hbm(kernel.root.outputs[0]) else None
+        if kernel.root.kind != "reduce" or kernel.matmul is not None:
+            return None
+        others = (positions.get(tensor, -1) for tensor in kernel.inputs if tensor is not last)
+        is_ready = max(others, default=-1) < producers[last]
+        is_same_size = kernel.root.inputs[0].elements == last.elements
+        return producers[last] if is_ready and is_same_size else None
+
     @cached_property
-    def _updates_by_producer(self) -> dict[Kernel, list[Kernel]]:
-        updates = defaultdict(list)
-        for update, producer in self.merged_updates.items():
-            updates[producer].append(update)
-        return dict(updates)
+    def _merged_by_host(self) -> dict[Kernel, list[Kernel]]:
+        by_host = defaultdict(list)
+        for kernel, host in self.merged_updates.items():
+            by_host[host].append(kernel)
+        return dict(by_host)
 
     def work(self, kernel: Kernel) -> Work:
-        """The kernel's own work, and that of the updates merged into it."""
+        """The kernel's own work, that of the kernels merged into it, and its changes of layout."""
         if kernel in self._work:
             return self._work[kernel]
 
@@ -102,13 +129,15 @@ class Fused:
             return self.in_hbm(tensor) and tensor is not kernel.root.outputs[0]
 
         work = work_of(kernel, self.chip, self.in_hbm)
-        for update in self._updates_by_producer.get(kernel, ()):
-            extra = work_of(update, self.chip, is_read_from_hbm)
+        for other in self._merged_by_host.get(kernel, ()):
+            extra = work_of(other, self.chip, is_read_from_hbm)
             work = replace(
                 work,
                 vector_ops=work.vector_ops + extra.vector_ops,
                 hbm_bytes=work.hbm_bytes + extra.hbm_bytes,
             )
+        if moved_bytes := 2 * copied_bytes(kernel, self._fixed_layouts):  # read, and written
+            work = replace(work, hbm_bytes=work.hbm_bytes + moved_bytes, copied_bytes=moved_bytes)
         self._work[kernel] = work
         return work
 

@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from byways.cluster.calibration import RECOMPUTE_MARGIN, SCALAR_BYTES
+from byways.cluster.chips import SUBLANES
 from byways.programs.cost.ir import Block, Op, Tensor
 from byways.programs.cost.kinds import (
     ELEMENTWISE,
@@ -17,7 +18,8 @@ from byways.programs.cost.kinds import (
     VIEWS,
 )
 
-_TAKES_PRODUCERS = FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"gather"}
+# A ragged dot is a kernel of its own, into which nothing fuses.
+_TAKES_PRODUCERS = (FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"gather"}) - {"ragged_dot"}
 _EPILOGUE_KINDS = ELEMENTWISE | VIEWS | {"transpose"}
 _VIEWS_IF_SAME_SIZE = ("convert", "broadcast_in_dim", "all_slice", "slice")
 
@@ -80,6 +82,7 @@ class Plan:
 
 
 def fuse(block: Block) -> Plan:
+    block = _with_copies(block)
     fuser = _Fuser(block)
     for op in reversed(block.ops):
         fuser.place(op)
@@ -88,6 +91,23 @@ def fuse(block: Block) -> Plan:
         for root, ops in reversed(fuser.members.items())
     )
     return Plan(block, tuple(kernels))
+
+
+def _with_copies(block: Block) -> Block:
+    """Marks the reshapes of a matmul's result that move its bytes, as the kind `copy`.
+
+    They join or cut rows in fewer pieces than a tile has rows, as when gates come in pairs.
+    """
+    products = {op.outputs[0] for op in block.ops if op.kind in MATMULS}
+
+    def moves_bytes(op: Op) -> bool:
+        if op.kind != "reshape" or op.inputs[0] not in products:
+            return False
+        joined, cut = sorted((op.inputs[0].shape, op.outputs[0].shape), key=len)
+        return len(cut) > 2 and joined[:-1] == cut[:-2] and 1 < cut[-2] < SUBLANES
+
+    ops = tuple(replace(op, kind="copy") if moves_bytes(op) else op for op in block.ops)
+    return replace(block, ops=ops)
 
 
 class _Fuser:
@@ -101,7 +121,12 @@ class _Fuser:
         uses.update(block.results)
         self._epilogues = _epilogues(block, uses)
         self._cheap = _cheap_ops(block, uses, self._epilogues)
+        copies = _copies(block, uses)
+        self._cheap -= copies
         self._stored = set(block.results)
+        self._stored.update(op.outputs[0] for op in block.ops if op.kind == "ragged_dot")
+        self._stored.update(op.outputs[0] for op in copies)
+        self._sliced: set[Tensor] = set()  # what a kernel reads only in parts
         self._readers: dict[Tensor, set[Op]] = defaultdict(set)  # the kernels that read each value
         self._with_matmul: set[Op] = set()
         self.members: dict[Op, list[Op]] = {}  # of each kernel, last first
@@ -121,6 +146,9 @@ class _Fuser:
             self.members.setdefault(root, []).append(op)
         if op.kind in MATMULS:
             self._with_matmul |= roots
+        is_slice = op.kind in ("slice", "dynamic_slice") and not _is_view(op)
+        if is_slice or (op not in roots and not self._sliced.isdisjoint(op.outputs)):
+            self._sliced.update(op.inputs)
         for index, tensor in enumerate(op.reads):
             is_updated_in_place = index == 0 and op.kind in UPDATES
             if is_updated_in_place or op.kind not in _TAKES_PRODUCERS:
@@ -130,8 +158,20 @@ class _Fuser:
 
     def _can_join(self, op: Op, readers: set[Op]) -> bool:
         if op.kind in MATMULS or op in self._epilogues:  # a kernel holds one matmul at most
-            return len(readers) == 1 and self._with_matmul.isdisjoint(readers)
+            is_whole = op.outputs[0] not in self._sliced
+            return is_whole and len(readers) == 1 and self._with_matmul.isdisjoint(readers)
+        if op.kind == "copy":  # only the conversion that ends it reads it
+            return True
         return op.kind in FUSIBLE and (len(readers) == 1 or op in self._cheap)
+
+
+def _copies(block: Block, uses: Counter[Tensor]) -> set[Op]:
+    """The last operation of each copy, which takes in a conversion that follows it."""
+    last = {op.outputs[0]: op for op in block.ops if op.kind == "copy"}
+    for op in block.ops:
+        if op.kind == "convert" and op.inputs[0] in last and uses[op.inputs[0]] == 1:
+            last[op.inputs[0]] = op
+    return set(last.values())
 
 
 def _epilogues(block: Block, uses: Counter[Tensor]) -> set[Op]:
@@ -139,7 +179,7 @@ def _epilogues(block: Block, uses: Counter[Tensor]) -> set[Op]:
     products: set[Tensor] = set()
     epilogues = set()
     for op in block.ops:
-        if op.kind in MATMULS:
+        if op.kind in MATMULS - {"ragged_dot"}:
             products.add(op.outputs[0])
         elif op.kind in _EPILOGUE_KINDS:
             follows_matmul = any(tensor in products and uses[tensor] == 1 for tensor in op.inputs)

@@ -4,6 +4,13 @@ import math
 from dataclasses import dataclass
 
 from byways.cluster.calibration import WEIGHT_ROWS_PER_CYCLE
+from byways.cluster.calibration_xla import (
+    MASKED_RAGGED_CHIPS,
+    MASKED_RAGGED_GRADIENT_PASSES,
+    MASKED_RAGGED_PASSES,
+    RAGGED_GRADIENT_PASSES,
+    RAGGED_TILE_ROWS,
+)
 from byways.cluster.chips import SUBLANES, Chip
 from byways.programs.cost.ir import Op
 from byways.programs.dtypes import bits
@@ -64,7 +71,7 @@ def matmul_of(op: Op) -> Matmul:
     """One device's part of `op`, which is one of `kinds.MATMULS`."""
     dtype = max(op.inputs[0].dtype, op.inputs[1].dtype, key=bits)
     passes = 1
-    if bits(dtype) > 16:
+    if bits(dtype) > 16 or op.attributes.get("has_algorithm"):
         passes = op.attributes["f32_passes"]
     if "complex" in dtype:
         passes *= _COMPLEX_PASSES
@@ -83,14 +90,38 @@ def _dot_general(op: Op, dtype: str, passes: int) -> Matmul:
 def _ragged_dot(op: Op, dtype: str, passes: int) -> Matmul:
     """The groups are taken to be equal."""
     lhs, _, group_sizes = op.inputs[:3]
-    result = op.outputs[0]
     batch = group_sizes.shape[-1]
     rows = math.ceil(math.prod(lhs.shape[:-1]) / batch)
     depth = lhs.shape[-1]
-    if len(result.shape) > len(lhs.shape):  # the groups lie along the sum, as in a gradient
+    if is_ragged_gradient(op):
         rows, depth = depth, rows
-    columns = result.shape[-1]
+    columns = op.outputs[0].shape[-1]
     return Matmul(batch=batch, rows=rows, depth=depth, columns=columns, dtype=dtype, passes=passes)
+
+
+def is_ragged_gradient(op: Op) -> bool:
+    """Whether a ragged dot's groups lie along the sum, as in the gradient of its weights."""
+    return len(op.outputs[0].shape) > len(op.inputs[0].shape)
+
+
+def is_ragged_transposed(op: Op) -> bool:
+    """Whether a ragged dot sums over its weights' last dimension."""
+    return op.attributes.get("rhs_contracting") == (len(op.inputs[1].shape) - 1,)
+
+
+def ragged_passes(op: Op, chip: Chip) -> float:
+    """How many times as long XLA's ragged dot holds the MXU as its groups' own products would."""
+    groups: int = op.inputs[2].shape[-1]
+    is_gradient = is_ragged_gradient(op)
+    if chip.name in MASKED_RAGGED_CHIPS and (is_gradient or not is_ragged_transposed(op)):
+        return groups * (MASKED_RAGGED_GRADIENT_PASSES if is_gradient else MASKED_RAGGED_PASSES)
+    rows = max(math.prod(op.inputs[0].shape[:-1]), 1)
+    tile_rows = min(RAGGED_TILE_ROWS, rows)
+    tiles = math.ceil(rows / tile_rows) + min(groups, rows) - 1
+    # Small groups already pay for idle rows of the array.
+    charged_rows = max(rows, groups * chip.mxu_size // WEIGHT_ROWS_PER_CYCLE)
+    passes = max(tiles * tile_rows / charged_rows, 1)
+    return passes * RAGGED_GRADIENT_PASSES if is_gradient else passes
 
 
 def _convolution(op: Op, dtype: str, passes: int) -> Matmul:

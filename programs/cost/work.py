@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from byways.cluster.calibration import RAMP_BYTES, RANDOM_OPS, TRANSCENDENTAL_OPS
-from byways.cluster.chips import Chip
+from byways.cluster.calibration_xla import GATHER_ROW_SECONDS, TOP_K_PASS_OPS
+from byways.cluster.chips import LANES, Chip
 from byways.programs.cost.fusion import Kernel
 from byways.programs.cost.ir import Op, Tensor
 from byways.programs.cost.kinds import (
@@ -17,10 +18,10 @@ from byways.programs.cost.kinds import (
     TRANSCENDENTAL,
     UPDATES,
 )
-from byways.programs.cost.mxu import matmul_of
+from byways.programs.cost.mxu import matmul_of, ragged_passes
 from byways.programs.cost.pallas_time import Pipeline
 
-_MODELLED = FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"gather", "rng_bit_generator"}
+_MODELLED = FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"copy", "gather", "rng_bit_generator"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,9 @@ class Work:
     matmul_dtype: str = "bfloat16"
     vector_ops: float = 0
     hbm_bytes: float = 0
-    indexed_rows: float = 0  # gathered or scattered one at a time
+    copied_bytes: float = 0  # the part of `hbm_bytes` that changes layouts, before or after
+    gathered_rows: float = 0
+    indexed_rows: float = 0  # scattered one at a time
     pipeline: Pipeline | None = None  # the steps of a Pallas kernel
 
     def mxu_seconds(self, chip: Chip) -> float:
@@ -48,11 +51,14 @@ class Work:
             return self.pipeline.seconds(chip)
         vector_seconds = self.vector_ops / chip.tuning.vector_ops_per_second
         compute_seconds = max(self.mxu_seconds(chip), vector_seconds)
-        memory_seconds = (self.hbm_bytes - prefetched_bytes) / chip.device_hbm_bytes_per_second
+        copy_seconds = self.copied_bytes / chip.device_hbm_bytes_per_second
+        streamed_bytes = max(self.hbm_bytes - self.copied_bytes - prefetched_bytes, 0)
+        memory_seconds = streamed_bytes / chip.device_hbm_bytes_per_second
+        memory_seconds = max(memory_seconds, self.gathered_rows * GATHER_ROW_SECONDS)
         memory_seconds += self.indexed_rows * chip.tuning.gather_row_seconds
         ramp_seconds = RAMP_BYTES / chip.device_hbm_bytes_per_second
         serial_seconds = min(compute_seconds, memory_seconds, ramp_seconds)
-        return max(compute_seconds, memory_seconds) + serial_seconds
+        return max(compute_seconds, memory_seconds) + serial_seconds + copy_seconds
 
 
 def is_modelled(op: Op) -> bool:
@@ -69,8 +75,9 @@ def work_of(kernel: Kernel, chip: Chip, in_hbm: Callable[[Tensor], bool]) -> Wor
             _vector_ops(op) * kernel.shares[op.outputs[0]] for op in kernel.ops if op.outputs
         ),
         hbm_bytes=_hbm_bytes(kernel, in_hbm),
-        indexed_rows=root.inputs[1].elements if root.kind in ("gather", "scatter") else 0,
     )
+    if root.kind in ("gather", "scatter"):
+        return _with_rows(work, root)
     return work if kernel.matmul is None else _with_matmul(work, kernel.matmul, chip)
 
 
@@ -85,8 +92,21 @@ def _pallas_work(op: Op, chip: Chip) -> Work:
     )
 
 
+def _with_rows(work: Work, op: Op) -> Work:
+    """Each index costs time, however short its row. A scatter of scalars reads, then writes."""
+    indices = op.inputs[1 if op.kind == "gather" else len(op.outputs)]
+    dim = op.attributes.get("index_dimension", len(indices.shape))
+    rows = math.prod(size for axis, size in enumerate(indices.shape) if axis != dim)
+    if op.kind == "gather":
+        return replace(work, gathered_rows=rows)
+    if op.inputs[-1].elements == rows:
+        return replace(work, gathered_rows=2 * rows)
+    return replace(work, indexed_rows=rows)
+
+
 def _with_matmul(work: Work, op: Op, chip: Chip) -> Work:
     matmul = matmul_of(op)
+    passes = matmul.passes * (ragged_passes(op, chip) if op.kind == "ragged_dot" else 1)
     reread_bytes = 0
     if op.kind != "convolution":
         operands = zip(op.inputs[:2], matmul.operand_reads(chip), strict=True)
@@ -94,7 +114,7 @@ def _with_matmul(work: Work, op: Op, chip: Chip) -> Work:
     return replace(
         work,
         flops=matmul.flops,
-        padded_flops=matmul.passes * matmul.padded_flops(chip),
+        padded_flops=passes * matmul.padded_flops(chip),
         matmul_dtype=matmul.dtype,
         hbm_bytes=work.hbm_bytes + reread_bytes,
     )
@@ -125,9 +145,30 @@ def _vector_ops(op: Op) -> float:
     if op.kind in REDUCTIONS:  # a long window, as in a cumulative sum, is summed as a tree
         window = math.prod(op.attributes.get("window_dimensions", ()))
         return elements * min(window, 2 * math.log2(window) + 8)
-    if op.name in SORTS and op.inputs[0].shape:  # a bitonic network
-        length = op.inputs[0].shape[op.attributes.get("dimension", -1)]
-        return sum(tensor.elements for tensor in op.inputs) * math.log2(max(length, 2)) ** 2
+    if op.name in SORTS and op.inputs[0].elements > 1:
+        return _sort_ops(op)
     if op.kind == "rng_bit_generator":
         return op.outputs[-1].elements * RANDOM_OPS
     return 0
+
+
+def _sort_ops(op: Op) -> float:
+    """A sort is a bitonic network. A top k sorts values and indices, or makes k passes."""
+    dim = op.attributes.get("dimension", -1)
+    length = op.inputs[0].shape[dim]
+    elements = op.inputs[0].elements
+
+    def network_ops(length: float, operands: int) -> float:
+        return operands * length * math.log2(max(length, 2)) ** 2
+
+    rows = elements // length
+    if op.name == "sort":
+        return rows * network_ops(length, len(op.inputs))
+    k = op.outputs[0].shape[dim]
+    candidates = length
+    first_pass_ops = 0
+    if op.name == "ApproxTopK":  # it keeps the best of each bin, with enough bins for its recall
+        missed = -math.log(op.attributes.get("recall_target", 1))
+        candidates = min(length, max(k, LANES, (k - 1) / missed)) if missed else length
+        first_pass_ops = elements * TOP_K_PASS_OPS
+    return first_pass_ops + rows * min(network_ops(candidates, 2), candidates * k * TOP_K_PASS_OPS)
