@@ -11,6 +11,7 @@ FOLDER, passing over those that are there. `reprice` does not need Tokamax.
 import csv
 import functools
 import importlib
+import json
 from dataclasses import dataclass
 
 import jax
@@ -93,6 +94,23 @@ def _operation(name):
     return operation, arguments, pydantic.TypeAdapter(operation.config_cls)
 
 
+def _arguments_today(row):
+    """Tokamax has renamed this field since the rows were recorded, and would silently drop it."""
+    return row.arguments.replace('"is_causal":true', '"causal_mask":{}')
+
+
+def _config_today(row):
+    """Where the right side is transposed, Tokamax now swaps two tile sizes.
+
+    Rows that record `zero_initialize` came after that change: only so do their tiles fit.
+    """
+    config = json.loads(row.config)
+    is_transposed = '"dot_dimension_numbers":[[[1],[2]]' in row.arguments
+    if "tile_k" in config and is_transposed and "zero_initialize" not in row.arguments:
+        config |= {"tile_k": config["tile_n"], "tile_n": config["tile_k"]}
+    return json.dumps(config)
+
+
 def _build(row):
     """Calls the implementation itself, so that Tokamax looks nothing up in its own measurements."""
     from tokamax._src.benchmarking import standardize_function
@@ -100,10 +118,10 @@ def _build(row):
     operation, argument_reader, config_reader = _operation(row.family)
     parameters = operation._fwd_signature.parameters.items()
     nulls = {name: None for name, given in parameters if given.default is given.empty}
-    arguments = nulls | argument_reader.validate_json(row.arguments)
+    arguments = nulls | argument_reader.validate_json(_arguments_today(row))
     arguments.pop("zero_initialize", None)  # some rows record it, but these kernels never do it
     bound = operation.bind(**arguments)
-    forward = functools.partial(operation._fwd, config=config_reader.validate_json(row.config))
+    forward = functools.partial(operation._fwd, config=config_reader.validate_json(_config_today(row)))
     function, arrays = standardize_function(
         lambda *args, **kwargs: forward(*args, **kwargs),
         *bound.args,

@@ -2,20 +2,32 @@
 
 from dataclasses import dataclass
 
+# Fitted once, for all chips, to the Pallas rows of the kernels and layers that were measured.
+# What one vector register costs, in units of `CoreTuning.register_seconds`.
+ARITHMETIC_COST = 0.03
+TRANSCENDENTAL_COST = 1.0
+LOAD_COST = 0.03
+STORE_COST = 0.1
+SHUFFLE_COST = 0.2
+VECTOR_SERIAL_SHARE = 0.17  # of the shorter of matmuls and vector work, which the other cannot hide
+COPY_SERIAL_SHARE = 0.35  # likewise, of the shorter of a step's body and its copies
+STEP_SECONDS = 0.1e-6  # for each step of a grid, even one that is skipped
+COPY_START_SECONDS = 0.01e-6
+WEIGHT_LOAD_SHARE = 0.45  # a tile of weights loads in the time of this share of a square matmul
+
 
 @dataclass(frozen=True, kw_only=True)
 class CoreTuning:
-    """How quickly one TensorCore runs a kernel's body. Times are for one vector register."""
+    """How quickly one TensorCore runs a kernel's body."""
 
-    arithmetic_seconds: float = 0.15e-9
-    transcendental_seconds: float = 0.5e-9
-    load_seconds: float = 0.2e-9
-    store_seconds: float = 0.4e-9
-    shuffle_seconds: float = 2e-9
-    serial_share: float = 0.5  # of the shorter of matmuls and vector work, which is not hidden
-    weight_rows: float = 128  # a tile of weights takes as long to load as this many rows to pass
-    step_seconds: float = 0.35e-6
-    copy_seconds: float = 0.02e-6
+    # The defaults are assumed, for chips with no measured kernels.
+    mxu_efficiency: float = 0.95  # of the peak, with both operands in VMEM
+    register_seconds: float = 1e-9
 
 
-CORE_TUNINGS: dict[str, CoreTuning] = {}
+# Fitted for each chip, to the same rows.
+CORE_TUNINGS = {
+    "v5p": CoreTuning(mxu_efficiency=1.0, register_seconds=0.5e-9),
+    "v6e": CoreTuning(mxu_efficiency=1.0, register_seconds=1.0e-9),
+    "tpu7x": CoreTuning(mxu_efficiency=0.79, register_seconds=0.5e-9),
+}

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from byways.cluster.calibration_pallas import CORE_TUNINGS, CoreTuning
+from byways.cluster import calibration_pallas as constants
 from byways.cluster.chips import SUBLANES, Chip
 from byways.programs.cost.pallas import BlockMatmul, VectorWork
 from byways.programs.cost.pallas_steps import Steps
@@ -37,15 +38,20 @@ class Pipeline:
         share = self._cores(chip) / (chip.cores // chip.devices)
         return float(self.steps.region_runs @ np.array(flops, dtype=float)) / share
 
+    def mxu_seconds(self, chip: Chip) -> float:
+        seconds = np.array([_mxu_seconds(work, chip) for work in self.steps.regions])
+        return float(self.steps.region_runs @ seconds) / self._cores(chip)
+
     def seconds(self, chip: Chip) -> float:
         steps = self.steps
-        tuning = _tuning(chip)
-        cores = self._cores(chip)
         region_seconds = np.array([_region_seconds(work, chip) for work in steps.regions])
-        body_seconds = steps.runs @ region_seconds + steps.copies * tuning.copy_seconds
-        body_seconds += tuning.step_seconds
-        copy_seconds = steps.copied_bytes / chip.device_hbm_bytes_per_second
-        step_seconds = np.maximum(body_seconds / cores, copy_seconds)
+        body_seconds = steps.runs @ region_seconds
+        body_seconds += constants.STEP_SECONDS + steps.copies * constants.COPY_START_SECONDS
+        step_seconds = _side_by_side(
+            body_seconds / self._cores(chip),
+            steps.copied_bytes / chip.device_hbm_bytes_per_second,
+            serial_share=constants.COPY_SERIAL_SHARE,
+        )
         exposed_seconds = steps.exposed_bytes / chip.device_hbm_bytes_per_second
         return float(steps.counts @ step_seconds) + exposed_seconds
 
@@ -54,31 +60,40 @@ class Pipeline:
         return max(min(chip.cores // chip.devices, self.steps.parallel_steps), 1)
 
 
-def _tuning(chip: Chip) -> CoreTuning:
-    return CORE_TUNINGS.get(chip.name, CoreTuning())
+def _tuning(chip: Chip) -> constants.CoreTuning:
+    return constants.CORE_TUNINGS.get(chip.name, constants.CoreTuning())
+
+
+def _side_by_side(first_seconds: Any, second_seconds: Any, *, serial_share: float) -> Any:
+    shorter_seconds = np.minimum(first_seconds, second_seconds)
+    return np.maximum(first_seconds, second_seconds) + serial_share * shorter_seconds
 
 
 def _padded_flops(matmul: BlockMatmul, chip: Chip) -> float:
     """The right side is held in the MXU a tile at a time, and the left side's rows pass by."""
     size = chip.mxu_size
     tiles = matmul.batch * math.ceil(matmul.depth / size) * math.ceil(matmul.columns / size)
-    rows = max(math.ceil(matmul.rows / SUBLANES) * SUBLANES, _tuning(chip).weight_rows)
+    rows = max(math.ceil(matmul.rows / SUBLANES) * SUBLANES, constants.WEIGHT_LOAD_SHARE * size)
     return 2.0 * size**2 * tiles * rows * matmul.passes
+
+
+def _mxu_seconds(work: VectorWork, chip: Chip) -> float:
+    """On one core."""
+    at_peak_seconds = sum(
+        _padded_flops(matmul, chip) / chip.matmul_flops_per_second(matmul.dtype)
+        for matmul in work.matmuls
+    )
+    return at_peak_seconds * chip.cores / chip.devices / _tuning(chip).mxu_efficiency
 
 
 def _region_seconds(work: VectorWork, chip: Chip) -> float:
     """On one core. Its units overlap only within a stretch of code that has no branch."""
-    tuning = _tuning(chip)
-    mxu_seconds = sum(
-        _padded_flops(matmul, chip) / chip.matmul_flops_per_second(matmul.dtype)
-        for matmul in work.matmuls
+    vector_seconds = _tuning(chip).register_seconds * (
+        work.arithmetic * constants.ARITHMETIC_COST
+        + work.transcendentals * constants.TRANSCENDENTAL_COST
+        + work.loads * constants.LOAD_COST
+        + work.stores * constants.STORE_COST
+        + work.shuffles * constants.SHUFFLE_COST
     )
-    mxu_seconds *= chip.cores / chip.devices / chip.tuning.mxu_efficiency
-    vector_seconds = (
-        work.arithmetic * tuning.arithmetic_seconds
-        + work.transcendentals * tuning.transcendental_seconds
-        + work.loads * tuning.load_seconds
-        + work.stores * tuning.store_seconds
-        + work.shuffles * tuning.shuffle_seconds
-    )
-    return max(mxu_seconds, vector_seconds) + tuning.serial_share * min(mxu_seconds, vector_seconds)
+    share = constants.VECTOR_SERIAL_SHARE
+    return float(_side_by_side(_mxu_seconds(work, chip), vector_seconds, serial_share=share))

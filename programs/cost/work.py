@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from byways.cluster.calibration import RAMP_BYTES, RANDOM_OPS, TRANSCENDENTAL_OPS
-from byways.cluster.calibration_xla import GATHER_ROW_SECONDS, TOP_K_PASS_OPS
+from byways.cluster.calibration_xla import CROSS_LANE_OPS, GATHER_ROW_SECONDS, TOP_K_PASS_OPS
 from byways.cluster.chips import LANES, Chip
 from byways.programs.cost.fusion import Kernel
 from byways.programs.cost.ir import Op, Tensor
@@ -39,6 +39,8 @@ class Work:
     pipeline: Pipeline | None = None  # the steps of a Pallas kernel
 
     def mxu_seconds(self, chip: Chip) -> float:
+        if self.pipeline is not None:
+            return self.pipeline.mxu_seconds(chip)
         peak = chip.matmul_flops_per_second(self.matmul_dtype)
         efficiency = chip.tuning.mxu_efficiency
         if peak > chip.matmul_flops_per_second("bfloat16"):
@@ -46,11 +48,11 @@ class Work:
         return self.padded_flops / (peak * efficiency)
 
     def seconds(self, chip: Chip, prefetched_bytes: float = 0) -> float:
-        """The units work side by side, except on the first and last blocks."""
+        """HBM works alongside the core, except on the first and last blocks."""
         if self.pipeline is not None:
             return self.pipeline.seconds(chip)
         vector_seconds = self.vector_ops / chip.tuning.vector_ops_per_second
-        compute_seconds = max(self.mxu_seconds(chip), vector_seconds)
+        compute_seconds = self.mxu_seconds(chip) + vector_seconds
         copy_seconds = self.copied_bytes / chip.device_hbm_bytes_per_second
         streamed_bytes = max(self.hbm_bytes - self.copied_bytes - prefetched_bytes, 0)
         memory_seconds = streamed_bytes / chip.device_hbm_bytes_per_second
@@ -141,7 +143,10 @@ def _vector_ops(op: Op) -> float:
     if op.kind in ELEMENTWISE:
         return elements
     if op.kind == "reduce":
-        return sum(tensor.elements for tensor in op.inputs)
+        is_across_lanes = len(op.inputs[0].shape) - 1 in op.attributes.get("dimensions", ())
+        is_across_lanes = is_across_lanes and op.inputs[0].shape[-1] >= LANES
+        lane_ops = elements * CROSS_LANE_OPS if is_across_lanes else 0
+        return sum(tensor.elements for tensor in op.inputs) + lane_ops
     if op.kind in REDUCTIONS:  # a long window, as in a cumulative sum, is summed as a tree
         window = math.prod(op.attributes.get("window_dimensions", ()))
         return elements * min(window, 2 * math.log2(window) + 8)
