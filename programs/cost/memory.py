@@ -57,7 +57,7 @@ def largest(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
 
 def program_memory(program: Program, plan: Plan, chip: Chip, on_host: Collection[Tensor]) -> Memory:
     """XLA spends memory to hide transfers, and schedules again without that if it does not fit."""
-    layouts = Layouts(plan)
+    layouts = Layouts(plan, chip)
     overlapped = _memory(program, plan, chip, Walk(layouts, on_host, overlap=True))
     if overlapped.peak_bytes <= chip.usable_hbm_bytes:
         return overlapped

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 
 from byways.programs.cost.fusion import Kernel, Plan
 from byways.programs.cost.ir import Op, Tensor
-from byways.programs.cost.kinds import ELEMENTWISE, UPDATES, VIEWS
-from byways.programs.cost.memory_layouts import Layouts, padded_bytes
+from byways.programs.cost.kinds import ELEMENTWISE, MATMULS, UPDATES, VIEWS
+from byways.programs.cost.memory_layouts import Layouts, padded_bytes, unchanged_carries
 from byways.programs.cost.memory_schedule import compact_order, hidden_transfers, loops_first
+
+# A kernel with one of these reads elements after it has written others, so it is never in place.
+_REORDERING = MATMULS | {"copy", "reverse", "transpose"}
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -114,10 +117,10 @@ class _BlockWalk:
         root = kernel.root
         casts = self._casts[index]
         views = self._views[index]
-        copies = walk.layouts.copies(kernel)
+        scratch = walk.layouts.scratch(kernel)
         read = [t for t in kernel.inputs if t not in casts]
         held = [self.buffers[tensor] for tensor in read if tensor in self.buffers]
-        held += [walk.allocate(tensor, size, root.source) for tensor, size in copies.items()]
+        held += [walk.allocate(tensor, size, root.source) for tensor, size in scratch.items()]
         held += [self._narrow(stack, cast) for stack, cast in casts.items()]
         overwritten = _in_place(kernel, [t for t in read if self._can_overwrite(t, index)])
         if root.kind in ELEMENTWISE and root.outputs[0] in self._reduced:
@@ -162,8 +165,7 @@ def _hoisted_casts(kernel: Kernel) -> Iterator[tuple[Tensor, Op]]:
     if kernel.root.kind != "while":
         return
     body = kernel.root.blocks[1]
-    carried = zip(kernel.root.inputs, body.arguments, body.results, strict=True)
-    stacks = {inner: outer for outer, inner, result in carried if inner is result}
+    stacks = {inner: outer for outer, inner in unchanged_carries(kernel.root)}
     stacks |= {tensor: tensor for tensor in body.captured}
     sliced: dict[Tensor, Tensor] = {}  # each slice's stack
     for op in body.ops:
@@ -184,6 +186,9 @@ def _views(kernel: Kernel, layouts: Layouts) -> dict[Tensor, Tensor]:
     root = kernel.root
     if layouts.is_view(kernel) or root.kind == "halo":
         return {root.outputs[0]: kernel.inputs[0]}
+    pads_nothing = root.kind == "pad" and root.inputs[0].shape == root.outputs[0].shape
+    if pads_nothing and root.inputs[0] in kernel.inputs:
+        return {root.outputs[0]: root.inputs[0]}
     if root.kind == "optimization_barrier":
         return dict(zip(root.outputs, root.inputs, strict=True))
     if root.kind == "while":
@@ -203,7 +208,7 @@ def _in_place(kernel: Kernel, dying: list[Tensor]) -> dict[Tensor, Tensor]:
     if aliases := root.attributes.get("aliases"):
         pairs = ((root.outputs[result], root.inputs[input_]) for result, input_ in aliases.items())
         return {result: tensor for result, tensor in pairs if tensor in dying}
-    if root.kind in ELEMENTWISE and kernel.matmul is None:
+    if root.kind in ELEMENTWISE and not any(op.kind in _REORDERING for op in kernel.ops):
         result = root.outputs[0]
         for tensor in dying:
             if tensor.size_bytes == result.size_bytes:
