@@ -4,3 +4,7 @@
 # that a program's collectives join. Fitted, to each multi-slice row of training-runs.csv over its
 # one-slice twin. It is 0.035 without the v5e rows, 0.024 without v5p and 0.025 without v4.
 SLICE_SKEW = 0.025
+
+# The share of PCIe's nominal rate that a copy reaches. Fitted for v6e, to the two 5 GiB copies in
+# `benchmarks/transfers.py`, and assumed the same for TPU7x. Other chips' rates are used as given.
+PCIE_EFFICIENCY = {"v6e": 0.9, "tpu7x": 0.9}

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from byways.cluster.calibration_network import PCIE_EFFICIENCY
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.faults import FABRIC_KINDS, Fault
 from byways.cluster.network.dcn import Dcn
@@ -98,6 +99,12 @@ class Links:
         return rate * chip.tuning.ici_efficiency
 
     @property
+    def pcie_bytes_per_second(self) -> float:
+        """What one chip achieves one way."""
+        chip = self.fleet.chip
+        return chip.pcie_bytes_per_second * PCIE_EFFICIENCY.get(chip.name, 1)
+
+    @property
     def ici_hop_seconds(self) -> float:
         return self.config.ici_hop_latency_us * 1e-6
 
@@ -169,9 +176,9 @@ class Links:
         over_dcn = self._over_dcn(traffic)
         through_host = over_dcn | (traffic.from_host_memory or traffic.to_host_memory)
         if not traffic.from_host_memory:
-            use(_Port.PCIE_UP, fleet.chip_of(source), through_host, chip.pcie_bytes_per_second)
+            use(_Port.PCIE_UP, fleet.chip_of(source), through_host, self.pcie_bytes_per_second)
         if not traffic.to_host_memory:
-            use(_Port.PCIE_DOWN, fleet.chip_of(target), through_host, chip.pcie_bytes_per_second)
+            use(_Port.PCIE_DOWN, fleet.chip_of(target), through_host, self.pcie_bytes_per_second)
 
         same_chip = ~through_host & (fleet.chip_of(source) == fleet.chip_of(target))
         copy_bytes_per_second = chip.hbm_bytes_per_second / chip.devices / 2  # read, then written

@@ -345,7 +345,7 @@ class _Pricer:
         is_there_already = (value in self._fused.on_host) == (op.kind == "to_host")
         if is_there_already:
             return FREE_STAGE
-        seconds = value.size_bytes / (self._chip.pcie_bytes_per_second / self._chip.devices)
+        seconds = value.size_bytes / (self._links.pcie_bytes_per_second / self._chip.devices)
         total.op_seconds[op.kind, op.source] += seconds
         return Stage(resource=op.kind, seconds=seconds, medium="host")
 
