@@ -87,7 +87,7 @@ def _memory(program: Program, plan: Plan, chip: Chip, walk: Walk) -> Memory:
             spare_sizes[size_bytes] -= 1
             alias_bytes += size_bytes
             # A value that it overwrites was made while the donated argument still held the room.
-            if lifetime and lifetime.tensor is tensor:
+            if lifetime and not lifetime.is_overwritten:
                 in_results.add(lifetime)
         else:
             in_results.add(lifetime)

@@ -22,6 +22,7 @@ class Lifetime:
     source: str
     first: int
     last: int
+    is_overwritten: bool = False  # by a later value
 
 
 class Walk:
@@ -52,10 +53,9 @@ class Walk:
         start = len(self.lifetimes)
         block = _BlockWalk(self, plan, compact_order(plan), writable=plan.block.arguments)
         block.run()
-        results = set(plan.block.results)
-        own = {block.buffers[tensor] for tensor in results if tensor in block.buffers}
+        results = {block.buffers.get(tensor) for tensor in plan.block.results}
         self.lifetimes[start:] = [
-            life for life in self.lifetimes[start:] if not (life in own and life.tensor in results)
+            life for life in self.lifetimes[start:] if life.is_overwritten or life not in results
         ]
 
     def allocate(self, tensor: Tensor, size_bytes: int, source: str) -> Lifetime:
@@ -77,7 +77,7 @@ class _BlockWalk:
         self._plan = plan
         self._kernels = kernels
         self._writable = set(writable)
-        self._views = [_views(kernel, walk.layouts) for kernel in kernels]
+        self._views = [_views(kernel, walk) for kernel in kernels]
         self._casts = [dict(_hoisted_casts(kernel)) for kernel in kernels]
         self._owners: dict[Tensor, Tensor] = {}  # for a view, the value whose bytes it is
         for views in self._views:
@@ -133,6 +133,7 @@ class _BlockWalk:
                 held.append(self.buffers[tensor])
             elif source in self.buffers:
                 self.buffers[tensor] = self.buffers[source]
+                self.buffers[tensor].is_overwritten |= tensor not in views
             elif tensor not in views:
                 self._writable.add(tensor)
         return held
@@ -181,10 +182,11 @@ def _hoisted_casts(kernel: Kernel) -> Iterator[tuple[Tensor, Op]]:
             yield sliced[op.inputs[0]], op
 
 
-def _views(kernel: Kernel, layouts: Layouts) -> dict[Tensor, Tensor]:
+def _views(kernel: Kernel, walk: Walk) -> dict[Tensor, Tensor]:
     """The results that are an input's bytes, unchanged, each with that input."""
     root = kernel.root
-    if layouts.is_view(kernel) or root.kind == "halo":
+    stays = root.kind == "to_device" and root.inputs[0] not in walk.on_host
+    if stays or walk.layouts.is_view(kernel) or root.kind == "halo":
         return {root.outputs[0]: kernel.inputs[0]}
     pads_nothing = root.kind == "pad" and root.inputs[0].shape == root.outputs[0].shape
     if pads_nothing and root.inputs[0] in kernel.inputs:
