@@ -78,9 +78,19 @@ class _FunctionReader:
     def _numbered(self, values: Any) -> tuple[int, ...]:
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
+    def _start(self, dma: Any) -> Copy:
+        semaphores = sum("semaphore" in str(value.type) for value in dma.operands)
+        copy = Copy(is_remote=semaphores > 1)
+        array = _views(_ends(dma)[0])[-1]
+        if not is_in_hbm(array.type):
+            return copy
+        return replace(copy, array=self._numbered([array])[0], array_bytes=bytes_of(array.type))
+
     def _instruction(self, name: str, op: Any) -> Instruction | None:
         if name == "tpu.enqueue_dma":
-            return Instruction(name=name, copy=_copy(op))
+            return Instruction(name=name, copy=self._start(op))
+        if name.startswith("tpu.wait_dma"):
+            return Instruction(name=name, copy=Copy(waited_bytes=min(map(_most_bytes, _ends(op)))))
         if name not in _CONTROL and not (op.results and _is_integer(op.results[0])):
             return None
         if name == "arith.constant":
@@ -133,21 +143,17 @@ def _views(memref: Any) -> list[Any]:
 def _most_bytes(memref: Any) -> int:
     """A slice whose size is data counts as all of the dimension that it is cut from."""
     shape = list(memref.type.shape)
-    for view in _views(memref)[1:]:
+    for view in _views(memref)[1:] if min(shape, default=0) < 0 else ():
         for axis, size in enumerate(reversed(view.type.shape[-len(shape) :]), start=1):
             if shape[-axis] < 0:
                 shape[-axis] = size
     return size_bytes(_dtype(memref.type), tuple(max(size, 1) for size in shape))
 
 
-def _copy(op: Any) -> Copy:
-    references = [value for value in op.operands if isinstance(value.type, ir.MemRefType)]
-    source, target = (value for value in references if "semaphore" not in str(value.type))
-    return Copy(
-        size_bytes=min(_most_bytes(source), _most_bytes(target)),
-        array_bytes=_most_bytes(_views(source)[-1]) if is_in_hbm(source.type) else 0,
-        is_remote=len(references) > 3,  # it has a semaphore at each end
-    )
+def _ends(dma: Any) -> list[Any]:
+    """Its source and its target. Some waits name only the target."""
+    references = [value for value in dma.operands if isinstance(value.type, ir.MemRefType)]
+    return [value for value in references if "semaphore" not in str(value.type)]
 
 
 def _registers(type_: Any) -> float:

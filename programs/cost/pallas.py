@@ -53,11 +53,15 @@ class VectorWork:
 
 @dataclass(frozen=True, kw_only=True)
 class Copy:
-    """A DMA that the body starts itself."""
+    """The start of a DMA in a kernel's body, or a wait for one.
 
-    size_bytes: int
-    array_bytes: int  # of the whole array in HBM that it reads; 0 if it reads none
-    is_remote: bool
+    Bytes count at the wait. A kernel may start a copy in several places, but waits for it in one.
+    """
+
+    waited_bytes: int = 0
+    array: int | None = None  # the number of the array in HBM that it starts to read
+    array_bytes: int = 0  # of all of that array
+    is_remote: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,7 @@ _DATA_GRID = "a Pallas kernel's grid, whose size is data, has a step for each pr
 _DATA_INDEX = "a Pallas kernel's block indices that are data all differ"
 _DATA_BRANCH = "a Pallas kernel's branches on data do the most work"
 _DATA_LOOP = "a Pallas kernel's loop whose length is data runs once"
-_DATA_READ = "a Pallas kernel's loop whose length is data reads its array in HBM once"
+_DATA_READ = "a Pallas kernel's loop whose length is data reads its arrays in HBM once"
 _REMOTE = "a Pallas kernel's copies to other devices are as quick as copies to HBM"
 
 
@@ -207,7 +207,8 @@ class _Follower:
                 results = self._control(instruction, operands, times)
                 values.update(zip(instruction.results, results, strict=False))
             elif instruction.copy:
-                self._step.add_copy(instruction.copy.size_bytes, times)
+                if instruction.copy.waited_bytes:
+                    self._step.add_copy(instruction.copy.waited_bytes, times)
                 if instruction.copy.is_remote:
                     self._assumptions.append(_REMOTE)
             elif instruction.name == "memref.load":
@@ -264,8 +265,11 @@ class _Follower:
     def _while(self, op: Instruction, carried: list[Scalar], times: Any) -> list[Scalar]:
         test, body = op.regions
         going: Any = times > 0
-        for _ in range(_MAX_TRIPS):
+        for trip in range(_MAX_TRIPS):
             condition, *passed = self._run(test, carried, times * going)
+            if condition.is_data and trip > 0 and not _is_innermost_pipeline(body):
+                self._assumptions.append(_DATA_LOOP)
+                return [DATA] * len(passed)
             if condition.is_data:
                 break
             going = going & (condition.value != 0)
@@ -291,19 +295,15 @@ class _Follower:
 
     def _assume_trips(self, body: Region, times: Any) -> float:
         """The trips of a loop whose length is data, such as one over a sequence's pages."""
-        copies = [op.copy for op in body.walk() if op.copy and op.copy.array_bytes]
-        is_innermost = not any(
-            op.name in ("scf.for", "scf.while") and any(map(_is_pipeline, op.regions))
-            for op in body.walk()
-        )
-        if not copies or not is_innermost:
+        copies = [op.copy for op in body.walk() if op.copy]
+        array_bytes = sum({copy.array: copy.array_bytes for copy in copies}.values())
+        trip_bytes = sum(copy.waited_bytes for copy in copies)
+        if not (array_bytes and trip_bytes and _is_innermost_pipeline(body)):
             self._assumptions.append(_DATA_LOOP)
             return 1
         self._assumptions.append(_DATA_READ)
         entries = np.sum(np.broadcast_to(self._step.counts * times, self._positions.shape))
-        largest = max(copy.array_bytes for copy in copies)
-        sizes = [copy.size_bytes for copy in copies if copy.array_bytes == largest]
-        return max(largest / (sum(sizes) * max(float(entries), 1)), 1)
+        return max(array_bytes / (trip_bytes * max(float(entries), 1)), 1)
 
 
 def _sample(total: int) -> NDArray[np.int64]:
@@ -335,6 +335,11 @@ def _is_pipeline(region: Region) -> bool:
     return any(op.copy for op in region.walk()) and _weight(region)[:2] != (0, 0)
 
 
+def _is_innermost_pipeline(region: Region) -> bool:
+    loops = (op for op in region.walk() if op.name in ("scf.for", "scf.while"))
+    return _is_pipeline(region) and not any(_is_pipeline(op.regions[-1]) for op in loops)
+
+
 @lru_cache(maxsize=1024)
 def _weight(region: Region) -> tuple[float, float, int]:
     """Orders branches by their FLOPs, then their other vector work, and then their copies."""
@@ -342,7 +347,7 @@ def _weight(region: Region) -> tuple[float, float, int]:
     return (
         sum(matmul.flops for work in works for matmul in work.matmuls),
         sum(work.arithmetic + work.stores for work in works),
-        sum(op.copy.size_bytes for op in region.walk() if op.copy),
+        sum(op.copy.waited_bytes for op in region.walk() if op.copy),
     )
 
 

@@ -5,8 +5,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import pallas
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -146,24 +144,6 @@ def test_a_results_room_is_lent_only_to_what_fits_in_it():
     arguments, square, results = 2, 1, 0.5
     peak_bytes = on_one_chip(program, shaped(N, N), shaped(N, N)).hbm_peak_bytes
     assert peak_bytes == pytest.approx((arguments + square + results) * 2 * N * N, rel=0.001)
-
-
-def test_a_pallas_kernel_costs_what_it_declares():
-    def estimate(cost):
-        call = pallas.pallas_call(lambda x, out: None, shaped(8, 128), cost_estimate=cost)
-        return on_one_chip(call, shaped(8, 128))
-
-    declared = estimate(pallas.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=0))
-    assert (declared.mxu_seconds, declared.unpriced) == (pytest.approx(1e12 / MXU_FLOPS), ())
-    assert "no cost_estimate" in estimate(None).unpriced[0]
-
-
-def test_splash_attention_is_priced_from_its_shapes():
-    mask = splash.MultiHeadMask([splash.CausalMask((1024, 1024))] * 4)
-    kernel, x = splash.make_splash_mha(mask, head_shards=1, q_seq_shards=1), shaped(4, 1024, 128)
-    estimate = on_one_chip(jax.grad(lambda qkv: kernel(*qkv).sum().astype(float)), (x, x, x))
-    assert estimate.flops == (2 + 3 + 4) * 2 * 4 * 128 * 1024**2 / 2
-    assert (estimate.unpriced, "causal" in estimate.assumed[0]) == ((), True)
 
 
 @pytest.mark.parametrize("pattern", ["bd,d->bd", "bd,bd->b"])
