@@ -73,32 +73,50 @@ class _Room:
     busy: int  # a bit for each step
 
 
-def _memory(program: Program, plan: Plan, chip: Chip, walk: Walk) -> Memory:
+@dataclass(frozen=True, kw_only=True)
+class _Results:
+    """Where a program's results lie."""
+
+    alias_bytes: int  # in donated arguments
+    rooms: list[_Room]  # the others
+    buffers: set[Lifetime]  # those that are a result's allocation, and so no temporaries
+
+
+def _place_results(program: Program, plan: Plan, walk: Walk) -> _Results:
     donated = [port for port in program.arguments if port.donated and port.on_device]
     buffers = walk.program(plan, [port.tensor for port in donated])
     spare_sizes = Counter(_device_bytes([port]) for port in donated)
     alias_bytes = 0
     rooms = []
-    in_results = set()
+    placed = set()
     for port, tensor in zip(program.results, plan.block.results, strict=True):
         size_bytes = _device_bytes([port])
-        lifetime = buffers.get(tensor) if walk.layouts.lies_as_result(tensor) else None
+        lifetime = buffers.get(tensor)
+        if lifetime and not (port.on_device and walk.layouts.lies_as_result(tensor)):
+            lifetime = None  # the last step copies it
         if spare_sizes[size_bytes]:
             spare_sizes[size_bytes] -= 1
             alias_bytes += size_bytes
             # A value that it overwrites was made while the donated argument still held the room.
             if lifetime and not lifetime.is_overwritten:
-                in_results.add(lifetime)
+                placed.add(lifetime)
+        elif lifetime:
+            placed.add(lifetime)
+            rooms.append(_Room(size_bytes=size_bytes, busy=_steps(lifetime.first, walk.steps)))
         else:
-            in_results.add(lifetime)
-            written = lifetime.first if lifetime else max(walk.steps - 1, 0)
-            rooms.append(_Room(size_bytes=size_bytes, busy=_steps(written, walk.steps)))
-    temporaries = [lifetime for lifetime in walk.lifetimes if lifetime not in in_results]
-    temporary_bytes, held = _peak(_without_borrowers(temporaries, rooms), walk.steps, chip)
+            last_step = max(walk.steps - 1, 0)
+            rooms.append(_Room(size_bytes=size_bytes, busy=_steps(last_step, walk.steps)))
+    return _Results(alias_bytes=alias_bytes, rooms=rooms, buffers=placed)
+
+
+def _memory(program: Program, plan: Plan, chip: Chip, walk: Walk) -> Memory:
+    results = _place_results(program, plan, walk)
+    temporaries = [lifetime for lifetime in walk.lifetimes if lifetime not in results.buffers]
+    temporary_bytes, held = _peak(_without_borrowers(temporaries, results.rooms), walk.steps, chip)
     return Memory(
         argument_bytes=_device_bytes(program.arguments),
         result_bytes=_device_bytes(program.results),
-        alias_bytes=alias_bytes,
+        alias_bytes=results.alias_bytes,
         temporary_bytes=temporary_bytes,
         host_argument_bytes=_host_bytes(program.arguments),
         host_result_bytes=_host_bytes(program.results),
@@ -114,7 +132,7 @@ def _steps(first: int, last: int) -> int:
 
 
 def _without_borrowers(temporaries: Iterable[Lifetime], rooms: Iterable[_Room]) -> list[Lifetime]:
-    """As XLA's buffer assignment does, gives each, largest first, the smallest room that is free."""
+    """As XLA does, gives each temporary, largest first, the smallest room that is free."""
     by_size = sorted(temporaries, key=lambda lifetime: -lifetime.size_bytes)
     rooms = sorted(rooms, key=lambda room: room.size_bytes)
     sizes = [room.size_bytes for room in rooms]
@@ -130,7 +148,7 @@ def _without_borrowers(temporaries: Iterable[Lifetime], rooms: Iterable[_Room]) 
 
 
 def _peak(temporaries: Sequence[Lifetime], steps: int, chip: Chip) -> tuple[int, list[Lifetime]]:
-    """The most bytes in HBM at once, and the buffers there. Small ones stay in VMEM while it lasts."""
+    """The most bytes in HBM at once, and the buffers there. VMEM takes some of the small ones."""
     vmem_bytes = round(chip.vmem_bytes * VMEM_TEMPORARIES_SHARE)
     if chip.name in CHIPS_WITHOUT_SHARED_VMEM:
         vmem_bytes = 0

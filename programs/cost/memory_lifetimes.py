@@ -1,4 +1,4 @@
-"""Gives each stored value a buffer, and each buffer the steps of the program that it is held for."""
+"""Gives each stored value a buffer, and each buffer the steps during which it is held."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
