@@ -33,10 +33,18 @@ def install(
     if previous is None:
         for name, primitive in (("pallas_call", "pallas_call_p"), ("mpmd", "mpmd_map_p")):
             wrapt.register_post_import_hook(partial(_wrap, primitive), f"jax._src.pallas.{name}")
+        wrapt.register_post_import_hook(_fill_gaps, "jax._src.pallas.mosaic.pipeline")
     elif previous.shapes_only != shapes_only:
         import jax
 
         jax.clear_caches()
+
+
+def _fill_gaps(pipeline_module: Any) -> None:
+    from byways.programs.compiler import pallas_gaps
+
+    pallas_gaps.inline_pipelines(pipeline_module)
+    pallas_gaps.lower_packing()
 
 
 def _wrap(primitive_name: str, module: Any) -> None:

@@ -1,9 +1,11 @@
 """What `compiled.as_text()` shows. With no TPU compiler there is no HLO, so it is Shardy's module.
 
-People search that text for collectives and host memory by their names in HLO. A header gives both.
+People search that text for collectives, host memory and kernels' metadata as HLO writes them. A
+header gives those.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from byways.programs.compiler import modules
 from byways.programs.compiler.reader import read_program
@@ -18,6 +20,7 @@ _HLO_NAMES = {"halo": "collective-permute", "to_host": f"copy-start to {_HOST_ME
 def program_text(code: bytes) -> str:
     with modules.open_module(code) as module:
         program = read_program(module)
+        kernels = list(_kernel_metadata(module))
         body = str(module)
     signature = f"({_layouts(program.arguments)})->({_layouts(program.results)})"
     lines = ["Partitioned by Shardy. On one device:", f"entry_computation_layout={{{signature}}}"]
@@ -25,7 +28,17 @@ def program_text(code: bytes) -> str:
         if op.kind in COLLECTIVES or op.kind in _HLO_NAMES:
             name = _HLO_NAMES.get(op.kind, op.kind.replace("_", "-"))
             lines.append(f"{_shape(op.outputs[0])} {name}({_shape(op.inputs[0])}) {op.source}")
-    return "".join(f"// {line}\n" for line in lines) + body
+    return "".join(f"// {line}\n" for line in lines + kernels) + body
+
+
+def _kernel_metadata(module: Any) -> Iterator[str]:
+    for op in modules.all_operations(module.operation):
+        if "mhlo.frontend_attributes" not in op.attributes:
+            continue
+        frontend = op.attributes["mhlo.frontend_attributes"]
+        if "kernel_metadata" in frontend:
+            metadata = "".join(frontend["kernel_metadata"].value.splitlines())
+            yield f"custom-call kernel_metadata={metadata}"
 
 
 def _shape(tensor: Tensor) -> str:

@@ -68,6 +68,31 @@ def test_a_pipeline_of_dmas(data):
     np.testing.assert_array_equal(call(data), 2 * data)
 
 
+def test_a_pipeline_traced_as_a_primitive():
+    call = pl.pallas_call(pipelined_double, like(DATA), in_specs=[IN_HBM], out_specs=IN_HBM)
+    jax.config.update("jax_use_emit_pipeline_primitive", val=True)
+    try:
+        np.testing.assert_array_equal(call(DATA), 2 * DATA)
+    finally:
+        jax.config.update("jax_use_emit_pipeline_primitive", val=False)
+
+
+def test_packing_and_unpacking():
+    def kernel(low, high, packed, unpacked):
+        packed[...] = pltpu.pack_elementwise([low[...], high[...]], packed_dtype=jnp.int16)
+        unpacked[...] = pltpu.unpack_elementwise(
+            packed[...], index=1, packed_dtype=jnp.int16, unpacked_dtype=jnp.int32
+        )
+
+    low, high = RANDOM.integers(-(2**15), 2**15, size=(2, 8, 128), dtype="i4")
+    words = np.stack([low, high], axis=-1).astype("i2").view("u4")[..., 0]
+    call = jax.jit(pl.pallas_call(kernel, (like(words), like(high)), metadata={"does": "packing"}))
+    packed, unpacked = call(low, high)
+    np.testing.assert_array_equal(packed, words)
+    np.testing.assert_array_equal(unpacked, high)
+    assert '"does":"packing"' in call.lower(low, high).compile().as_text()
+
+
 def test_a_dma_of_computed_size_from_a_reshaped_array():
     def kernel(count, source, target):
         target[...] = jnp.zeros_like(target)
