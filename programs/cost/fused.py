@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from byways.cluster.calibration_xla import RESIDENT_SHARE
+from byways.cluster.calibration_xla import RESIDENT_SHARE, VMEM_OPS_PER_BYTE
 from byways.cluster.chips import Chip
 from byways.programs.cost.fusion import Kernel, Plan, fuse
 from byways.programs.cost.ir import Op, Program, Tensor
-from byways.programs.cost.kinds import FUSIBLE, INDEXING, MATMULS
+from byways.programs.cost.kinds import INDEXING, UPDATES
 from byways.programs.cost.layouts import copied_bytes
 from byways.programs.cost.memory import Memory, program_memory
+from byways.programs.cost.multi_output import merges
 from byways.programs.cost.simplify import simplify
 from byways.programs.cost.work import Work, work_of
-
-_JOINABLE = (FUSIBLE | MATMULS) - {"ragged_dot"}
 
 
 @dataclass(frozen=True)
@@ -80,38 +79,10 @@ class Fused:
     def merged_updates(self) -> dict[Kernel, Kernel]:
         """Kernels that XLA's multi-output fusion makes a second result of another, with that one.
 
-        They write a value into a stack, or reduce it, as it is made.
+        They write a value into a stack, or reduce it, as the other makes or reads it.
         """
-        merged = {}
-        for plan in self.plan.walk():
-            positions: dict[Tensor, int] = {}  # in the plan, of the kernel that makes each value
-            producers: dict[Tensor, int] = {}  # the same, for values in HBM that can be joined
-            for index, kernel in enumerate(plan.kernels):
-                root = kernel.root
-                host = self._host(kernel, positions, producers)
-                positions |= dict.fromkeys(root.outputs, index if host is None else host)
-                if host is not None:
-                    merged[kernel] = plan.kernels[host]
-                elif root.kind in _JOINABLE and not kernel.is_view and self.in_hbm(root.outputs[0]):
-                    producers[root.outputs[0]] = index
-        return merged
-
-    def _host(
-        self, kernel: Kernel, positions: dict[Tensor, int], producers: dict[Tensor, int]
-    ) -> int | None:
-        """The position of the kernel that this one joins, if any."""
-        joinable = [tensor for tensor in kernel.inputs if tensor in producers]
-        if not joinable:
-            return None
-        last = max(joinable, key=producers.__getitem__)
-        if _only_updates(kernel):
-            return producers[last] if self.in_hbm(kernel.root.outputs[0]) else None
-        if kernel.root.kind != "reduce" or kernel.matmul is not None:
-            return None
-        others = (positions.get(tensor, -1) for tensor in kernel.inputs if tensor is not last)
-        is_ready = max(others, default=-1) < producers[last]
-        is_same_size = kernel.root.inputs[0].elements == last.elements
-        return producers[last] if is_ready and is_same_size else None
+        plans = self.plan.walk()
+        return {kernel: host for plan in plans for kernel, host in merges(plan, self.in_hbm)}
 
     @cached_property
     def _merged_by_host(self) -> dict[Kernel, list[Kernel]]:
@@ -126,7 +97,8 @@ class Fused:
             return self._work[kernel]
 
         def is_read_from_hbm(tensor: Tensor) -> bool:
-            return self.in_hbm(tensor) and tensor is not kernel.root.outputs[0]
+            is_at_hand = tensor is kernel.root.outputs[0] or tensor in kernel.inputs
+            return self.in_hbm(tensor) and not is_at_hand
 
         work = work_of(kernel, self.chip, self.in_hbm)
         for other in self._merged_by_host.get(kernel, ()):
@@ -136,15 +108,18 @@ class Fused:
                 vector_ops=work.vector_ops + extra.vector_ops,
                 hbm_bytes=work.hbm_bytes + extra.hbm_bytes,
             )
+        if kernel.matmul is None and work.pipeline is None and kernel.root.kind not in UPDATES:
+            values = (t for t in (*kernel.inputs, *kernel.root.outputs) if not self.in_hbm(t))
+            vmem_bytes = sum(tensor.size_bytes * kernel.shares[tensor] for tensor in values)
+            work = replace(work, vector_ops=work.vector_ops + vmem_bytes * VMEM_OPS_PER_BYTE)
         if moved_bytes := 2 * copied_bytes(kernel, self._fixed_layouts):  # read, and written
-            work = replace(work, hbm_bytes=work.hbm_bytes + moved_bytes, copied_bytes=moved_bytes)
+            work = replace(
+                work,
+                hbm_bytes=work.hbm_bytes + moved_bytes,
+                exposed_bytes=work.exposed_bytes + moved_bytes,
+            )
         self._work[kernel] = work
         return work
-
-
-def _only_updates(kernel: Kernel) -> bool:
-    is_update = kernel.root.kind == "dynamic_update_slice"
-    return is_update and all(op.kind in FUSIBLE for op in kernel.ops[:-1])
 
 
 def _in_one_memory(op: Op) -> Iterator[tuple[Tensor, ...]]:

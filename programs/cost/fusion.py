@@ -151,7 +151,7 @@ class _Fuser:
             self._sliced.update(op.inputs)
         for index, tensor in enumerate(op.reads):
             is_updated_in_place = index == 0 and op.kind in UPDATES
-            if is_updated_in_place or op.kind not in _TAKES_PRODUCERS:
+            if is_updated_in_place or not _takes_producers(op):
                 self._stored.add(tensor)
             else:
                 self._readers[tensor] |= roots
@@ -160,9 +160,15 @@ class _Fuser:
         if op.kind in MATMULS or op in self._epilogues:  # a kernel holds one matmul at most
             is_whole = op.outputs[0] not in self._sliced
             return is_whole and len(readers) == 1 and self._with_matmul.isdisjoint(readers)
-        if op.kind == "copy":  # only the conversion that ends it reads it
+        if op.kind == "copy":  # into the conversion that ends it
             return True
         return op.kind in FUSIBLE and (len(readers) == 1 or op in self._cheap)
+
+
+def _takes_producers(op: Op) -> bool:
+    if op.kind == "copy":  # measured: behind a leading dimension of 1, the matmul does the copy
+        return op.inputs[0].shape[0] == 1
+    return op.kind in _TAKES_PRODUCERS
 
 
 def _copies(block: Block, uses: Counter[Tensor]) -> set[Op]:

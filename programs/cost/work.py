@@ -5,7 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from byways.cluster.calibration import RAMP_BYTES, RANDOM_OPS, TRANSCENDENTAL_OPS
-from byways.cluster.calibration_xla import CROSS_LANE_OPS, GATHER_ROW_SECONDS, TOP_K_PASS_OPS
+from byways.cluster.calibration_xla import (
+    COLUMN_SECONDS,
+    CROSS_LANE_OPS,
+    GATHER_ROW_SECONDS,
+    RAGGED_EXPOSED_WRITES,
+    TOP_K_PASS_OPS,
+)
 from byways.cluster.chips import LANES, Chip
 from byways.programs.cost.fusion import Kernel
 from byways.programs.cost.ir import Op, Tensor
@@ -18,9 +24,11 @@ from byways.programs.cost.kinds import (
     TRANSCENDENTAL,
     UPDATES,
 )
-from byways.programs.cost.mxu import matmul_of, ragged_passes
+from byways.programs.cost.linalg import LINEAR_ALGEBRA, solve_of
+from byways.programs.cost.mxu import is_ragged_gradient, matmul_of, ragged_passes
 from byways.programs.cost.pallas_time import Pipeline
 
+_HIGHEST_PASSES = 6  # the precision at which XLA expands linear algebra
 _MODELLED = FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"copy", "gather", "rng_bit_generator"}
 
 
@@ -33,9 +41,10 @@ class Work:
     matmul_dtype: str = "bfloat16"
     vector_ops: float = 0
     hbm_bytes: float = 0
-    copied_bytes: float = 0  # the part of `hbm_bytes` that changes layouts, before or after
+    exposed_bytes: float = 0  # the part of `hbm_bytes` that compute cannot hide, such as copies
+    columns: int = 0  # that a factorization eliminates one after another
     gathered_rows: float = 0
-    indexed_rows: float = 0  # scattered one at a time
+    scattered_rows: float = 0
     pipeline: Pipeline | None = None  # the steps of a Pallas kernel
 
     def mxu_seconds(self, chip: Chip) -> float:
@@ -52,20 +61,22 @@ class Work:
         if self.pipeline is not None:
             return self.pipeline.seconds(chip)
         vector_seconds = self.vector_ops / chip.tuning.vector_ops_per_second
-        compute_seconds = self.mxu_seconds(chip) + vector_seconds
-        copy_seconds = self.copied_bytes / chip.device_hbm_bytes_per_second
-        streamed_bytes = max(self.hbm_bytes - self.copied_bytes - prefetched_bytes, 0)
+        compute_seconds = self.mxu_seconds(chip) + vector_seconds + self.columns * COLUMN_SECONDS
+        exposed_seconds = self.exposed_bytes / chip.device_hbm_bytes_per_second
+        streamed_bytes = max(self.hbm_bytes - self.exposed_bytes - prefetched_bytes, 0)
         memory_seconds = streamed_bytes / chip.device_hbm_bytes_per_second
         memory_seconds = max(memory_seconds, self.gathered_rows * GATHER_ROW_SECONDS)
-        memory_seconds += self.indexed_rows * chip.tuning.gather_row_seconds
+        memory_seconds += self.scattered_rows * chip.tuning.gather_row_seconds
         ramp_seconds = RAMP_BYTES / chip.device_hbm_bytes_per_second
         serial_seconds = min(compute_seconds, memory_seconds, ramp_seconds)
-        return max(compute_seconds, memory_seconds) + serial_seconds + copy_seconds
+        return max(compute_seconds, memory_seconds) + serial_seconds + exposed_seconds
 
 
 def is_modelled(op: Op) -> bool:
     """Whether `work_of` knows more about `op` than the arrays that it reads and writes."""
-    return op.kind in _MODELLED or op.name in SORTS or "pallas_cost" in op.attributes
+    return (
+        op.kind in _MODELLED or op.name in SORTS | LINEAR_ALGEBRA or "pallas_cost" in op.attributes
+    )
 
 
 def work_of(kernel: Kernel, chip: Chip, in_hbm: Callable[[Tensor], bool]) -> Work:
@@ -80,6 +91,10 @@ def work_of(kernel: Kernel, chip: Chip, in_hbm: Callable[[Tensor], bool]) -> Wor
     )
     if root.kind in ("gather", "scatter"):
         return _with_rows(work, root)
+    if root.name in LINEAR_ALGEBRA:
+        solve = solve_of(root)
+        padded_flops = solve.flops * _HIGHEST_PASSES
+        return replace(work, flops=solve.flops, padded_flops=padded_flops, columns=solve.columns)
     return work if kernel.matmul is None else _with_matmul(work, kernel.matmul, chip)
 
 
@@ -103,12 +118,17 @@ def _with_rows(work: Work, op: Op) -> Work:
         return replace(work, gathered_rows=rows)
     if op.inputs[-1].elements == rows:
         return replace(work, gathered_rows=2 * rows)
-    return replace(work, indexed_rows=rows)
+    return replace(work, scattered_rows=rows)
 
 
 def _with_matmul(work: Work, op: Op, chip: Chip) -> Work:
     matmul = matmul_of(op)
-    passes = matmul.passes * (ragged_passes(op, chip) if op.kind == "ragged_dot" else 1)
+    passes: float = matmul.passes
+    if op.kind == "ragged_dot":
+        passes *= ragged_passes(op, chip)
+        if not is_ragged_gradient(op):
+            written_bytes = min(op.outputs[0].size_bytes, work.hbm_bytes)
+            work = replace(work, exposed_bytes=written_bytes * RAGGED_EXPOSED_WRITES)
     reread_bytes = 0
     if op.kind != "convolution":
         operands = zip(op.inputs[:2], matmul.operand_reads(chip), strict=True)
