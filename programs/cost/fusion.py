@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from byways.cluster.calibration import RECOMPUTE_MARGIN, SCALAR_BYTES
+from byways.cluster.calibration_memory import MOST_TRANSCENDENTAL_REPEATS
 from byways.cluster.chips import SUBLANES
 from byways.programs.cost.ir import Block, Op, Tensor
 from byways.programs.cost.kinds import (
@@ -14,6 +15,7 @@ from byways.programs.cost.kinds import (
     MATMULS,
     REDUCTIONS,
     SLICES,
+    TRANSCENDENTAL,
     UPDATES,
     VIEWS,
 )
@@ -162,6 +164,8 @@ class _Fuser:
             return is_whole and len(readers) == 1 and self._with_matmul.isdisjoint(readers)
         if op.kind == "copy":  # into the conversion that ends it
             return True
+        if op.kind in TRANSCENDENTAL and len(readers) > MOST_TRANSCENDENTAL_REPEATS:
+            return False
         return op.kind in FUSIBLE and (len(readers) == 1 or op in self._cheap)
 
 

@@ -114,9 +114,13 @@ def test_a_gather_costs_what_was_measured():
     assert seconds(lambda x, i: x[i], shaped(4096, 1024), rows) == pytest.approx(158.5e-6, rel=0.2)
 
 
-def test_a_factorization_grows_faster_than_its_matrix():
+def test_a_factorization_costs_the_cube_of_its_side():
     small, large = (
-        seconds(jnp.linalg.cholesky, shaped(side, side, dtype=jnp.float32))
-        for side in (16384, 32768)
+        byways.estimate(
+            jax.jit(jnp.linalg.cholesky), shaped(side, side, dtype=jnp.float32), tpu="v6e-1"
+        )
+        for side in (8192, 16384)
     )
-    assert large > 4.5 * small
+    assert large.mxu_seconds == pytest.approx(8 * small.mxu_seconds)
+    assert small.mxu_seconds > 0
+    assert not large.unpriced
