@@ -93,8 +93,9 @@ def _windows(
 ) -> dict[int, Window]:
     """By position among the operands: prefetched scalars, inputs, outputs and then scratch."""
     prefetched = modules.integer(main, "scalar_prefetch")
-    all_params = main.attributes["window_params"] if "window_params" in main.attributes else []
-    params = dict(enumerate(all_params, start=prefetched))
+    params = {}
+    if "window_params" in main.attributes:
+        params = dict(enumerate(main.attributes["window_params"], start=prefetched))
     windows = {}
     for position, array_bytes in enumerate((*input_bytes, *output_bytes)):
         type_ = types[position]

@@ -52,6 +52,7 @@ class _FunctionReader:
 
     def __init__(self) -> None:
         self._numbers: dict[Any, int] = {}
+        self._just_started: set[tuple[Any, ...]] = set()  # the semaphores of DMAs
         self.constants: dict[int, int] = {}
 
     def region(self, region: Any) -> Region:
@@ -63,10 +64,13 @@ class _FunctionReader:
         instructions = []
         for op in body:
             name = op.name.removeprefix(_DIALECT)
+            if name == "tpu.matmul" or name in _CONTROL:
+                self._just_started.clear()
             if name not in _CONTROL and any(map(_is_vector, (*op.results, *op.operands))):
                 _add_vector_work(work, name, op)
             elif instruction := self._instruction(name, op):
                 instructions.append(instruction)
+        self._just_started.clear()
         results = self._numbered(terminator.operands)
         return Region(
             arguments=self._numbered(block.arguments),
@@ -78,9 +82,26 @@ class _FunctionReader:
     def _numbered(self, values: Any) -> tuple[int, ...]:
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
+    def _semaphores(self, dma: Any) -> list[tuple[Any, ...]]:
+        """Each as its array and indices, so that two mentions of the same one are equal."""
+        found = []
+        for semaphore in (value for value in dma.operands if "semaphore" in str(value.type)):
+            *parts, array = _views(semaphore)
+            indices = [index for part in parts for index in list(part.owner.operands)[1:]]
+            numbers = self._numbered(indices)
+            found.append((array, *(self.constants.get(n, f"value {n}") for n in numbers)))
+        return found
+
+    def _wait(self, dma: Any) -> Copy:
+        return Copy(
+            waited_bytes=min(map(_most_bytes, _ends(dma))),
+            is_exposed=not self._just_started.isdisjoint(self._semaphores(dma)),
+        )
+
     def _start(self, dma: Any) -> Copy:
-        semaphores = sum("semaphore" in str(value.type) for value in dma.operands)
-        copy = Copy(is_remote=semaphores > 1)
+        semaphores = self._semaphores(dma)
+        self._just_started.update(semaphores)
+        copy = Copy(is_remote=len(semaphores) > 1)
         array = _views(_ends(dma)[0])[-1]
         if not is_in_hbm(array.type):
             return copy
@@ -90,7 +111,7 @@ class _FunctionReader:
         if name == "tpu.enqueue_dma":
             return Instruction(name=name, copy=self._start(op))
         if name.startswith("tpu.wait_dma"):
-            return Instruction(name=name, copy=Copy(waited_bytes=min(map(_most_bytes, _ends(op)))))
+            return Instruction(name=name, copy=self._wait(op))
         if name not in _CONTROL and not (op.results and _is_integer(op.results[0])):
             return None
         if name == "arith.constant":

@@ -59,6 +59,7 @@ class Copy:
     """
 
     waited_bytes: int = 0
+    is_exposed: bool = False  # the wait follows the start, with no matmul or branch between them
     array: int | None = None  # the number of the array in HBM that it starts to read
     array_bytes: int = 0  # of all of that array
     is_remote: bool = False

@@ -88,7 +88,7 @@ def compute(instruction: Instruction, operands: Sequence[Scalar]) -> Scalar:
     if function is None:
         return DATA
     value = function(*[operand.value for operand in operands])
-    is_data = any([operand.is_data for operand in operands])
+    is_data = any(operand.is_data for operand in operands)
     if is_data and name == "arith.andi":  # data can only rule out more of the steps
         known = [operand.value for operand in operands if not operand.is_data]
         if known and np.asarray(known[0]).dtype == bool:

@@ -18,6 +18,7 @@ from byways.cluster.chips import LANES, SUBLANES
 from byways.programs.cost import pallas_scalars
 from byways.programs.cost.pallas import (
     BlockMatmul,
+    Copy,
     Instruction,
     PallasKernel,
     Region,
@@ -147,6 +148,8 @@ class _Follower:
         self._steps = [self._step]
         self._values: dict[int, Scalar] = {}
         self._tables: dict[int, Table] = {}
+        self._arrays_read: set[int | None] = set()  # by loops whose length is data
+        self._exposed_bytes = 0.0
         self._trips_left = min(_MAX_TRIPS, _MAX_LANE_TRIPS // max(len(self._positions), 1))
 
     def steps(self) -> Steps:
@@ -161,7 +164,7 @@ class _Follower:
             runs=rows[:, 2:],
             copied_bytes=rows[:, 0],
             copies=rows[:, 1],
-            exposed_bytes=exposed_bytes,
+            exposed_bytes=exposed_bytes + self._exposed_bytes,
             parallel_steps=math.prod(self._grid[axis] for axis in self._kernel.parallel_axes),
             assumptions=tuple(dict.fromkeys(self._assumptions)),
         )
@@ -182,7 +185,7 @@ class _Follower:
             if index.is_data:
                 self._assumptions.append(_DATA_INDEX)
         if not window.is_pipelined:
-            return window.size_bytes * (1 + float(changes.sum() * self._step.counts))
+            return window.size_bytes * (1 + self._in_all(changes))
         self._step.add_copy(window.size_bytes, changes)
         return window.size_bytes
 
@@ -207,16 +210,21 @@ class _Follower:
                 results = self._control(instruction, operands, times)
                 values.update(zip(instruction.results, results, strict=False))
             elif instruction.copy:
-                if instruction.copy.waited_bytes:
-                    self._step.add_copy(instruction.copy.waited_bytes, times)
-                if instruction.copy.is_remote:
-                    self._assumptions.append(_REMOTE)
+                self._copy(instruction.copy, times)
             elif instruction.name == "memref.load":
                 table = self._tables.get(instruction.operands[0])
                 values[instruction.results[0]] = pallas_scalars.load(table, operands[1:])
             else:
                 values[instruction.results[0]] = pallas_scalars.compute(instruction, operands)
         return [values.get(number, DATA) for number in region.results]
+
+    def _copy(self, copy: Copy, times: Any) -> None:
+        if copy.is_exposed:
+            self._exposed_bytes += copy.waited_bytes * self._in_all(times)
+        elif copy.waited_bytes:
+            self._step.add_copy(copy.waited_bytes, times)
+        elif copy.is_remote:
+            self._assumptions.append(_REMOTE)
 
     def _control(self, op: Instruction, operands: list[Scalar], times: Any) -> list[Scalar]:
         match op.name:
@@ -296,14 +304,21 @@ class _Follower:
     def _assume_trips(self, body: Region, times: Any) -> float:
         """The trips of a loop whose length is data, such as one over a sequence's pages."""
         copies = [op.copy for op in body.walk() if op.copy]
-        array_bytes = sum({copy.array: copy.array_bytes for copy in copies}.values())
+        arrays = {copy.array: copy.array_bytes for copy in copies}
+        array_bytes = sum(arrays.values())
         trip_bytes = sum(copy.waited_bytes for copy in copies)
         if not (array_bytes and trip_bytes and _is_innermost_pipeline(body)):
             self._assumptions.append(_DATA_LOOP)
             return 1
         self._assumptions.append(_DATA_READ)
-        entries = np.sum(np.broadcast_to(self._step.counts * times, self._positions.shape))
-        return max(array_bytes / (trip_bytes * max(float(entries), 1)), 1)
+        if self._arrays_read.issuperset(arrays):  # Pallas lowers one loop as two, to unroll it
+            return 0
+        self._arrays_read.update(arrays)
+        return max(array_bytes / (trip_bytes * max(self._in_all(times), 1)), 1)
+
+    def _in_all(self, times: Any) -> float:
+        """How often something runs in the whole call."""
+        return float(np.broadcast_to(self._step.counts * times, self._positions.shape).sum())
 
 
 def _sample(total: int) -> NDArray[np.int64]:
