@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 
 from byways.cluster.calibration import LAUNCH_SECONDS, SCALAR_BYTES, VMEM_SHARE
-from byways.cluster.calibration_network import SLICE_SKEW
+from byways.cluster.calibration_network import OFFLOAD_OVERLAP, SLICE_SKEW
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
 from byways.programs.cost import loops
@@ -229,15 +229,17 @@ class _Pricer:
         total.dcn_stall_seconds += waits.get("dcn_latency", 0)
         total.host_seconds += waits.get("host", 0)
 
-        def interference_seconds(medium: Medium) -> float:
+        def interference_seconds(medium: Medium, overlap: float) -> float:
             """Even a hidden transfer takes cycles and HBM bandwidth from the core."""
             moving = (s for s in transfers if s.medium == medium and s.resource is not None)
             busy_seconds = trips * sum(stage.seconds for stage in moving)
             hidden_seconds = min(max(busy_seconds - waits.get(medium, 0), 0), core_seconds)
-            return hidden_seconds * (1 - self._chip.tuning.overlap)
+            return hidden_seconds * (1 - overlap)
 
-        total.ici_seconds += interference_seconds("ici")
-        total.host_seconds += interference_seconds("host")
+        overlap = self._chip.tuning.overlap
+        offload_overlap = OFFLOAD_OVERLAP.get(self._chip.name, overlap)
+        total.ici_seconds += interference_seconds("ici", overlap)
+        total.host_seconds += interference_seconds("host", offload_overlap)
 
     def _stages(
         self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals

@@ -18,6 +18,7 @@ from byways.cluster.topology import Fleet
 from byways.programs.cost.libtpu_flags import ignored_flags
 
 N = 4096
+HOST = jax.memory.Space.Host
 
 
 def shaped(mesh, shape, spec, dtype=jnp.float32):
@@ -130,6 +131,24 @@ def test_a_transfer_and_a_collective_get_the_same_rate_from_a_link():
     half = Traffic(np.array([0]), np.array([1]), np.array([4.0 * 4 * N * N]))
     load = Links(Fleet(parse_slice("v5e-4"), 1), NetworkConfig()).load(half)
     assert estimate.ici_seconds == pytest.approx(load.busy_seconds.max(), rel=0.005)
+
+
+def test_an_offload_on_v6e_takes_the_measured_time():
+    five_gib = jax.ShapeDtypeStruct((5, 1024, 1024, 256), jnp.float32)
+    estimate = byways.estimate(lambda x: jax.device_put(x, HOST), five_gib, tpu="v6e-1")
+    assert estimate.step_seconds == pytest.approx(0.182361, rel=0.04)
+
+
+@pytest.mark.parametrize(("tpu", "is_hidden"), [("v6e-4", True), ("v5p-8", False)])
+def test_compute_hides_an_offload_except_on_v5p(tpu, is_hidden):
+    x = jax.ShapeDtypeStruct((N, N), jnp.bfloat16)
+
+    def offload_beside_matmuls(x):
+        return jax.device_put(x, HOST), jax.lax.fori_loop(0, 100, lambda _, y: y @ x, x)
+
+    alone = byways.estimate(lambda x: jax.device_put(x, HOST), x, tpu=tpu).host_seconds
+    beside = byways.estimate(offload_beside_matmuls, x, tpu=tpu).host_seconds
+    assert (beside < alone / 2) == is_hidden
 
 
 def test_ignored_flags_are_named_once_each():
