@@ -6,6 +6,9 @@
 The figures are from aryatschand/JAXBench at 999e01e, `benchmark/`, measured with JAX 0.6.2. Check
 out that commit: later ones changed programs and kept the times. `lower` keeps each program in
 FOLDER, passing over those that are there. `reprice` does not need the checkout.
+
+The matmul layers numbered with a "k" were measured on weights of zero, at up to 95% of the peak
+rate. The one on random weights reaches 79%.
 """
 
 import csv

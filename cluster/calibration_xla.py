@@ -13,11 +13,12 @@ MASKED_RAGGED_PASSES = 1.7
 MASKED_RAGGED_GRADIENT_PASSES = 1.25
 
 # Fitted to the chunked attention of kernels.csv.
-RESIDENT_SHARE = 0.5  # the most of a core's VMEM that one value may keep between kernels
+RESIDENT_SHARE = 0.5  # the most of VMEM that one value may keep between kernels
+TWO_CORE_RESIDENT_BYTES = 4 * 2**20  # the same where a device has two cores; also to v5p's gates
 
 # Fitted to the XLA rows of kernels.csv, in vector operations.
 CROSS_LANE_OPS = 2048  # to end the reduction of one row, across a register's lanes
-VMEM_OPS_PER_BYTE = 1.5  # for the vector unit to load or store a value that rests in VMEM
+VMEM_OPS_PER_BYTE = 0.75  # for the vector unit to load or store a value that rests in VMEM
 
 # Assumed.
 TOP_K_PASS_OPS = 4  # for each element, to find a row's largest and strike it out

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from byways.cluster.calibration_xla import RESIDENT_SHARE, VMEM_OPS_PER_BYTE
+from byways.cluster.calibration_xla import (
+    RESIDENT_SHARE,
+    TWO_CORE_RESIDENT_BYTES,
+    VMEM_OPS_PER_BYTE,
+)
 from byways.cluster.chips import Chip
 from byways.programs.cost.fusion import Kernel, Plan, fuse
 from byways.programs.cost.ir import Op, Program, Tensor
@@ -57,8 +61,14 @@ class Fused:
         """Small values stay in VMEM, unless they are the program's arguments or results."""
         if tensor in self.on_host:
             return False
-        core_vmem_bytes = self.chip.vmem_bytes * self.chip.devices / self.chip.cores
-        return tensor in self._ports or tensor.size_bytes > core_vmem_bytes * RESIDENT_SHARE
+        return tensor in self._ports or tensor.size_bytes > self._resident_bytes
+
+    @cached_property
+    def _resident_bytes(self) -> float:
+        """The two cores of one device each have their own VMEM, and share values through HBM."""
+        if self.chip.cores > self.chip.devices:
+            return TWO_CORE_RESIDENT_BYTES
+        return self.chip.vmem_bytes * RESIDENT_SHARE
 
     @cached_property
     def _ports(self) -> frozenset[Tensor]:
@@ -108,18 +118,22 @@ class Fused:
                 vector_ops=work.vector_ops + extra.vector_ops,
                 hbm_bytes=work.hbm_bytes + extra.hbm_bytes,
             )
-        if kernel.matmul is None and work.pipeline is None and kernel.root.kind not in UPDATES:
-            values = (t for t in (*kernel.inputs, *kernel.root.outputs) if not self.in_hbm(t))
-            vmem_bytes = sum(tensor.size_bytes * kernel.shares[tensor] for tensor in values)
-            work = replace(work, vector_ops=work.vector_ops + vmem_bytes * VMEM_OPS_PER_BYTE)
-        if moved_bytes := 2 * copied_bytes(kernel, self._fixed_layouts):  # read, and written
-            work = replace(
-                work,
-                hbm_bytes=work.hbm_bytes + moved_bytes,
-                exposed_bytes=work.exposed_bytes + moved_bytes,
-            )
-        self._work[kernel] = work
-        return work
+        moved_bytes = 2 * copied_bytes(kernel, self._fixed_layouts)  # read, and written
+        self._work[kernel] = replace(
+            work,
+            vector_ops=work.vector_ops + self._vmem_bytes(kernel) * VMEM_OPS_PER_BYTE,
+            hbm_bytes=work.hbm_bytes + moved_bytes,
+            exposed_bytes=work.exposed_bytes + moved_bytes,
+        )
+        return self._work[kernel]
+
+    def _vmem_bytes(self, kernel: Kernel) -> float:
+        """What a kernel of the vector unit alone loads and stores, of values that rest in VMEM."""
+        root = kernel.root
+        if kernel.matmul is not None or root.kind in UPDATES | {"custom_call"}:
+            return 0
+        values = (tensor for tensor in (*kernel.inputs, *root.outputs) if not self.in_hbm(tensor))
+        return sum(tensor.size_bytes * kernel.shares[tensor] for tensor in values)
 
 
 def _in_one_memory(op: Op) -> Iterator[tuple[Tensor, ...]]:

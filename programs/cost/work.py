@@ -180,7 +180,7 @@ def _vector_ops(op: Op) -> float:
 def _sort_ops(op: Op) -> float:
     """A sort is a bitonic network. A top k sorts values and indices, or makes k passes."""
     dim = op.attributes.get("dimension", -1)
-    length = op.inputs[0].shape[dim]
+    length: int = op.inputs[0].shape[dim]
     elements = op.inputs[0].elements
 
     def network_ops(length: float, operands: int) -> float:
@@ -189,8 +189,8 @@ def _sort_ops(op: Op) -> float:
     rows = elements // length
     if op.name == "sort":
         return rows * network_ops(length, len(op.inputs))
-    k = op.outputs[0].shape[dim]
-    candidates = length
+    k: int = op.outputs[0].shape[dim]
+    candidates: float = length
     first_pass_ops = 0
     if op.name == "ApproxTopK":  # it keeps the best of each bin, with enough bins for its recall
         missed = -math.log(op.attributes.get("recall_target", 1))
