@@ -129,3 +129,14 @@ def test_peaks_are_close_to_the_compilers(request, monkeypatch):
     assert len(errors) == len(recorded)
     assert max(map(abs, errors.values())) < 0.12, errors
     assert sum(map(abs, errors.values())) / len(errors) < 0.06, errors
+
+
+def test_a_rematerialized_softmax_stores_its_exponentials():
+    def loss(queries, keys, values):
+        weights = jax.nn.softmax((queries @ keys).astype(jnp.float32))
+        return jnp.tanh(weights.astype(values.dtype) @ values).sum()
+
+    gradient = jax.grad(jax.checkpoint(loss), (0, 1, 2))
+    arguments = shaped(N, 128), shaped(128, N), shaped(N, 128)
+    estimate = byways.estimate(gradient, *arguments, tpu="v5e-1")
+    assert estimate.largest_buffers[0]["label"] == f"float32[{N},{N}]"
