@@ -18,6 +18,7 @@ class Scalar(NamedTuple):
 
     value: Any
     is_data: bool = False
+    may_hold: Any = True  # for a condition on data: false in the steps where it cannot hold
 
 
 class Table(NamedTuple):
@@ -89,11 +90,21 @@ def compute(instruction: Instruction, operands: Sequence[Scalar]) -> Scalar:
         return DATA
     value = function(*[operand.value for operand in operands])
     is_data = any(operand.is_data for operand in operands)
-    if is_data and name == "arith.andi":  # data can only rule out more of the steps
-        known = [operand.value for operand in operands if not operand.is_data]
-        if known and np.asarray(known[0]).dtype == bool:
-            return Scalar(known[0])
-    return Scalar(value, is_data)
+    if not is_data:
+        return Scalar(value)
+    return Scalar(value, is_data=True, may_hold=_may_hold(instruction, operands))
+
+
+def _may_hold(instruction: Instruction, operands: Sequence[Scalar]) -> Any:
+    """Where a result that depends on data may be other than zero."""
+    bounds = [each.may_hold if each.is_data else each.value != 0 for each in operands]
+    if instruction.name == "arith.andi":
+        return bounds[0] & bounds[1]
+    if instruction.name == "arith.extui":
+        return bounds[0]
+    if instruction.name == "arith.cmpi" and _COMPARISONS[instruction.predicate] is operator.ne:
+        return bounds[0] | bounds[1]
+    return True
 
 
 def load(table: Table | None, indices: Sequence[Scalar]) -> Scalar:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,6 +122,7 @@ class _Step:
         self.runs: dict[Region, Any] = defaultdict(float)
         self.copied_bytes: Any = 0.0
         self.copies: Any = 0.0
+        self.data_conditions: list[Any] = []  # the stand-ins of those that guard matmuls
 
     def add_copy(self, size_bytes: int, times: Any) -> None:
         self.copied_bytes = self.copied_bytes + size_bytes * times
@@ -239,14 +240,28 @@ class _Follower:
     def _branch(self, op: Instruction, condition: Scalar, times: Any) -> list[Scalar]:
         then, otherwise = op.regions
         if condition.is_data:
-            self._assumptions.append(_DATA_BRANCH)
-            results = self._run(max(op.regions, key=_weight), (), times)
-            return [Scalar(result.value, is_data=True) for result in results]
+            return self._data_branch(op, condition, times)
         taken = condition.value != 0
         if not isinstance(taken, np.ndarray):
             return self._run(then if taken else otherwise, (), times)
         results = self._run(then, (), times * taken)
         return _merge(taken, results, self._run(otherwise, (), times * ~taken))
+
+    def _data_branch(self, op: Instruction, condition: Scalar, times: Any) -> list[Scalar]:
+        """Of two `pl.when` with matmuls, on a condition and on its opposite, only one runs."""
+        self._assumptions.append(_DATA_BRANCH)
+        then = op.regions[0]
+        costliest = max(op.regions, key=_weight)
+        if costliest is then:
+            times = times * condition.may_hold
+        if _weight(then).flops and not op.results:
+            holds = condition.value != 0
+            earlier = self._step.data_conditions
+            if any(np.any(holds | other) and not np.any(holds & other) for other in earlier):
+                return []
+            earlier.append(holds)
+        results = self._run(costliest, (), times)
+        return [Scalar(result.value, is_data=True) for result in results]
 
     def _for(self, op: Instruction, operands: list[Scalar], times: Any) -> list[Scalar]:
         (body,) = op.regions
@@ -293,6 +308,7 @@ class _Follower:
     ) -> list[Scalar]:
         """Follows one trip of a loop, which stands for `repeats` of them."""
         if not _is_pipeline(body):
+            self._step.data_conditions.clear()
             return self._run(body, arguments, times * repeats)
         outer = self._step
         self._step = _Step(outer.counts * times * repeats)
@@ -347,7 +363,10 @@ def _branches(region: Region) -> bool:
 @lru_cache(maxsize=1024)
 def _is_pipeline(region: Region) -> bool:
     """Whether it both starts copies and computes."""
-    return any(op.copy for op in region.walk()) and _weight(region)[:2] != (0, 0)
+    return (
+        any(op.copy for op in region.walk())
+        and (_weight(region).flops + _weight(region).registers) > 0
+    )
 
 
 def _is_innermost_pipeline(region: Region) -> bool:
@@ -355,14 +374,21 @@ def _is_innermost_pipeline(region: Region) -> bool:
     return _is_pipeline(region) and not any(_is_pipeline(op.regions[-1]) for op in loops)
 
 
-@lru_cache(maxsize=1024)
-def _weight(region: Region) -> tuple[float, float, int]:
+class _Weight(NamedTuple):
     """Orders branches by their FLOPs, then their other vector work, and then their copies."""
+
+    flops: int
+    registers: float
+    copied_bytes: int
+
+
+@lru_cache(maxsize=1024)
+def _weight(region: Region) -> _Weight:
     works = [region.work, *(inner.work for op in region.walk() for inner in op.regions)]
-    return (
-        sum(matmul.flops for work in works for matmul in work.matmuls),
-        sum(work.arithmetic + work.stores for work in works),
-        sum(op.copy.waited_bytes for op in region.walk() if op.copy),
+    return _Weight(
+        flops=sum(matmul.flops for work in works for matmul in work.matmuls),
+        registers=sum(work.arithmetic + work.stores for work in works),
+        copied_bytes=sum(op.copy.waited_bytes for op in region.walk() if op.copy),
     )
 
 

@@ -82,6 +82,20 @@ def test_skipped_steps_do_no_work_even_in_a_huge_grid(count):
     assert flops == pytest.approx(count / 4 * TILE_FLOPS, rel=0.02)
 
 
+def test_only_one_of_two_opposite_branches_on_data_runs():
+    def body(flags, x, out):
+        flag = flags[pl.program_id(0)] > 0
+        pl.when(flag)(lambda: square(x, out))
+        pl.when(~flag)(lambda: square(x, out))
+
+    tile = pl.BlockSpec((256, 256), lambda i, flags: (i, 0))
+    grid = pltpu.PrefetchScalarGridSpec(1, grid=(8,), in_specs=[tile], out_specs=tile)
+    call = pl.pallas_call(body, shaped(2048, 256), grid_spec=grid)
+    result = estimate(call, shaped(8, dtype=jnp.int32), shaped(2048, 256))
+    assert result.flops == 8 * TILE_FLOPS
+    assert "branches on data" in result.assumed[0]
+
+
 def test_a_loop_costs_its_trips_in_each_step():
     def body(x, out):
         pl.loop(0, pl.program_id(0))(lambda _: square(x, out))
