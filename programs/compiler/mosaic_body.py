@@ -179,7 +179,8 @@ def _ends(dma: Any) -> list[Any]:
 
 def _registers(type_: Any) -> float:
     """How many vector registers a value fills. Narrow types share one, but masks do not."""
-    *major, rows, columns = (1, 1, *type_.shape)
+    shape: list[int] = [1, 1, *type_.shape]
+    *major, rows, columns = shape
     width = 32 if str(type_.element_type) in ("i1", "index") else bits(_dtype(type_))
     return math.prod(major) * math.ceil(rows * width / 32 / SUBLANES) * math.ceil(columns / LANES)
 

@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from jax._src.lib import xla_client
+from jax._src.lib import xla_client  # type: ignore[attr-defined]
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 from numpy.typing import NDArray
@@ -68,7 +68,11 @@ def evaluate(operands: Sequence[Any], rows: int) -> Operands:
             func.ReturnOp(known)
         signature = ir.FunctionType.get([], [copy.type for copy in known])
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
-        results = iter(_run(module.operation.get_asm()) if known else ())
+        text = module.operation.get_asm()
+    try:
+        results = iter(_run(text) if known else ())
+    except RuntimeError:  # XLA:CPU lacks an operation, so the kernel is priced as if given data
+        return Operands(values=(None,) * len(operands), assumptions=())
     return Operands(
         values=tuple(None if copy is None else next(results) for copy in copies),
         assumptions=tuple(sorted(copier.assumptions)) if known else (),

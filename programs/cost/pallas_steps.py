@@ -404,4 +404,4 @@ def _distinct(
     table = np.concatenate(tables).astype(float)
     table = table[table[:, 0] > 0]
     rows, kinds = np.unique(table[:, 1:], axis=0, return_inverse=True)
-    return np.bincount(kinds.ravel(), weights=table[:, 0]), rows
+    return np.bincount(kinds.ravel(), weights=table[:, 0]).astype(float), rows

@@ -13,6 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import byways
+from byways.programs.compiler import mosaic
 
 TILE_FLOPS = 2 * 256**3
 
@@ -71,6 +72,19 @@ def test_the_body_counts_and_a_declared_cost_does_not():
     hint = pl.CostEstimate(flops=10**15, transcendentals=0, bytes_accessed=0)
     result = estimate(*over_tiles(square, 4, cost_estimate=hint))
     assert (result.flops, result.assumed) == (4 * TILE_FLOPS, ())
+
+
+def test_a_kernel_that_cannot_be_read_costs_what_it_declares(monkeypatch):
+    def unreadable(*_, **__):
+        raise ValueError("another version of Mosaic")
+
+    monkeypatch.setattr(mosaic, "_read_kernel", unreadable)
+    hint = pl.CostEstimate(flops=2**40, transcendentals=0, bytes_accessed=0)
+    result = estimate(*over_tiles(square, 4, cost_estimate=hint))
+    assert result.flops == 2**40
+    assert "cost_estimate" in result.assumed[0]
+    undeclared = byways.estimate(*over_tiles(square, 4), tpu="v6e-1")
+    assert "no cost_estimate" in undeclared.unpriced[0]
 
 
 @pytest.mark.parametrize("count", [64, 2**22])
