@@ -67,6 +67,7 @@ class _Reader:
         self._devices *= modules.integer(module.operation, "mhlo.num_replicas", 1)
         self._types: dict[Any, tuple[str, tuple[int, ...]]] = {}
         self._sources: dict[Any, str] = {}
+        self._transposes: dict[Tensor, Op] = {}  # by their results
         self._seen: dict[Any, tuple[Tensor, ...]] = {}  # the results of this block's operations
 
     def program(self, caveats: tuple[str, ...]) -> Program:
@@ -161,12 +162,24 @@ class _Reader:
         except Exception:  # the price then lists it, as it does any call that it does not know
             read = Op("custom_call", inputs, outputs, {"target": name}, source=self._source(op))
             key = None
+        if read.kind == "transpose" and (original := self._undone(read)) is not None:
+            return (original,)
         if key is not None:  # XLA computes the same thing only once
             if key in self._seen:
                 return self._seen[key]
             self._seen[key] = read.outputs
         ops.append(read)
         return read.outputs
+
+    def _undone(self, transpose: Op) -> Tensor | None:
+        """Notes a transpose. If it undoes an earlier one, returns the value before both."""
+        result = transpose.outputs[0]
+        self._transposes[result] = transpose
+        if (earlier := self._transposes.get(transpose.inputs[0])) is None:
+            return None
+        order = [earlier.attributes["permutation"][d] for d in transpose.attributes["permutation"]]
+        original = earlier.inputs[0]
+        return original if order == sorted(order) and original.sharding == result.sharding else None
 
     def _plain_op(
         self,

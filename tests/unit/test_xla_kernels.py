@@ -124,3 +124,8 @@ def test_a_factorization_costs_the_cube_of_its_side():
     assert large.mxu_seconds == pytest.approx(8 * small.mxu_seconds)
     assert small.mxu_seconds > 0
     assert not large.unpriced
+
+
+def test_two_transposes_that_undo_each_other_cost_nothing():
+    keys = shaped(16384, 128, dtype=jnp.float32)
+    assert seconds(lambda x: jnp.sort(x.T.T), keys) == seconds(jnp.sort, keys)
