@@ -52,6 +52,7 @@ class Parameter:
     def pull(self) -> float:
         """How strongly it is held to its prior."""
         own = {"hbm_efficiency": 1.0, "vector_ops_per_second": 0.2, "overlap": 0.5}
+        own["dcn_round_seconds"] = 1.0  # hardly any row depends on it
         return own.get(self.name, 0.3 if self.name in FRACTIONS else 0.04)
 
     @property

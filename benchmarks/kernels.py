@@ -121,7 +121,9 @@ def _build(row):
     arguments = nulls | argument_reader.validate_json(_arguments_today(row))
     arguments.pop("zero_initialize", None)  # some rows record it, but these kernels never do it
     bound = operation.bind(**arguments)
-    forward = functools.partial(operation._fwd, config=config_reader.validate_json(_config_today(row)))
+    forward = functools.partial(
+        operation._fwd, config=config_reader.validate_json(_config_today(row))
+    )
     function, arrays = standardize_function(
         lambda *args, **kwargs: forward(*args, **kwargs),
         *bound.args,

@@ -1,10 +1,12 @@
 """The constants of the price model: how close real programs come to a chip's published peaks.
 
 `benchmarks/fit.py` fits `Tuning` to published measurements, and `docs/accuracy.md` says which chips
-have data of their own for each field. The other constants are published or assumed, as marked.
+have data of their own for each field. Each other constant is marked with its source.
 """
 
 from dataclasses import dataclass
+
+# ---- All kernels
 
 # Fitted by eye to the smallest matmuls of microbenchmarks.csv, which are therefore in-sample.
 LAUNCH_SECONDS = 1.5e-6
@@ -21,8 +23,104 @@ TRANSCENDENTAL_OPS = 3  # vector operations for each element
 RANDOM_OPS = 20  # likewise
 RAMP_BYTES = 16 * 2**20  # moved before its first block can be computed, and after its last
 
-# Fitted by `benchmarks/ranges.py`: the shares of its temporaries by which a peak may be off.
-TEMPORARIES_OVERESTIMATED = 0.25
+# ---- Kernels that XLA generates
+
+# Published: 4.3 ns a row on TPU7x and 4.8 ns on v6e, in two measured gathers.
+GATHER_ROW_SECONDS = 4.5e-9
+
+# Fitted to the XLA ragged dots of kernels.csv.
+RAGGED_TILE_ROWS = 512  # a tile that two groups share is multiplied once for each
+RAGGED_GRADIENT_PASSES = 2.25  # MXU time per useful pass, when the groups lie along the sum
+RAGGED_EXPOSED_WRITES = 0.5  # the share of its result that is written while the MXU waits
+# Chips whose compiler multiplies every row by every group, unless the weights are transposed.
+MASKED_RAGGED_CHIPS = ("v5p",)
+MASKED_RAGGED_PASSES = 1.7
+MASKED_RAGGED_GRADIENT_PASSES = 1.25
+
+# Fitted to the chunked attention of kernels.csv.
+RESIDENT_SHARE = 0.5  # the most of VMEM that one value may keep between kernels
+TWO_CORE_RESIDENT_BYTES = 4 * 2**20  # the same where a device has two cores; also to v5p's gates
+
+# Fitted to the XLA rows of kernels.csv, in vector operations.
+CROSS_LANE_OPS = 2048  # to end the reduction of one row, across a register's lanes
+VMEM_OPS_PER_BYTE = 0.75  # for the vector unit to load or store a value that rests in VMEM
+
+# Assumed.
+TOP_K_PASS_OPS = 4  # for each element, to find a row's largest and strike it out
+COLUMN_SECONDS = 1e-6  # for a factorization or a triangular solve to eliminate one column
+
+
+# ---- Pallas kernels
+
+# Fitted once, for all chips, to the Pallas rows of the kernels and layers that were measured.
+# What one vector register costs, in units of `CoreTuning.register_seconds`.
+ARITHMETIC_COST = 0.019
+TRANSCENDENTAL_COST = 1.0  # by definition
+LOAD_COST = 0.036
+STORE_COST = 0.12
+SHUFFLE_COST = 0.21
+VECTOR_SERIAL_SHARE = 0.32  # of the shorter of matmuls and vector work, which the other cannot hide
+COPY_SERIAL_SHARE = 0.37  # likewise, of the shorter of a step's body and its copies
+STEP_SECONDS = 1.5e-07  # for each step of a grid, even one that is skipped
+COPY_START_SECONDS = 1.1e-08
+WEIGHT_LOAD_SHARE = 0.39  # a tile of weights loads in the time of this share of a square matmul
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoreTuning:
+    """How quickly one TensorCore runs a kernel's body."""
+
+    # The defaults are assumed, for chips with no measured kernels.
+    mxu_efficiency: float = 0.95  # of the peak, with both operands in VMEM
+    register_seconds: float = 7e-10
+
+
+# Fitted for each chip, to the same rows. An efficiency of 1 is at the fit's bound.
+CORE_TUNINGS = {
+    "v5e": CoreTuning(mxu_efficiency=1.0, register_seconds=1e-09),
+    "v5p": CoreTuning(mxu_efficiency=1.0, register_seconds=4.6e-10),
+    "v6e": CoreTuning(mxu_efficiency=0.914, register_seconds=7.4e-10),
+    "tpu7x": CoreTuning(mxu_efficiency=0.809, register_seconds=5.3e-10),
+}
+
+
+# ---- Communication
+
+# The share of its own time that a slice waits for the slowest one, for each doubling of the slices
+# that a program's collectives join. Fitted, to each multi-slice row of training-runs.csv over its
+# one-slice twin. It is 0.035 without the v5e rows, 0.024 without v5p and 0.025 without v4.
+SLICE_SKEW = 0.025
+
+# The share of PCIe's nominal rate that a copy reaches. Fitted for v6e, to the two 5 GiB copies in
+# `benchmarks/transfers.py`, and assumed the same for TPU7x. Other chips' rates are used as given.
+PCIE_EFFICIENCY = {"v6e": 0.9, "tpu7x": 0.9}
+
+# As `Tuning.overlap`, for host offloads on chips where they differ from collectives. Fitted, to the
+# three v5p runs that offload; any two of them give the same. Their compiler flags are not recorded,
+# so this may describe those flags rather than the chip.
+OFFLOAD_OVERLAP = {"v5p": 0.0}
+
+
+# ---- HBM
+
+# Fitted to the attention rows of kernels.csv: v6e keeps 49 MiB out of HBM but not 64, and TPU7x
+# keeps 25 MiB but not 36.
+VMEM_TEMPORARIES_SHARE = 0.4  # of VMEM, for all the values that stay there between kernels
+
+# Fitted to the same rows for v5p, and assumed for v4. Each core of a two-core device has its own
+# VMEM, so a value that both read lies in HBM.
+CHIPS_WITHOUT_SHARED_VMEM = ("v4", "v5p")
+
+# XLA stores a costly value rather than repeat it without limit. Fitted to the compiler's peaks: the
+# gradients in kernels.csv repeat an exponential in 4 kernels, and a softmax's, with 5, stores it.
+MOST_TRANSCENDENTAL_REPEATS = 4
+
+
+# ---- Ranges
+
+# The shares of its temporaries by which a peak may be off. Fitted: they cover the misses, -0.14 to
+# +0.22, on the whole programs that have a figure from the compiler.
+TEMPORARIES_OVERESTIMATED = 0.15
 TEMPORARIES_UNDERESTIMATED = 0.25
 
 
@@ -38,6 +136,9 @@ class TimeUncertainty:
 
 # Fitted by `benchmarks/ranges.py` to left-out errors, except `outside`, which is assumed.
 TIME_UNCERTAINTY = TimeUncertainty(mxu=0.1, memory=0.3, network=0.3, outside=1.1)
+
+
+# ---- The joint fit
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from byways.cluster.chips import Chip
 from byways.cluster.errors import ConfigError
 from byways.cluster.topology import Devices, Fleet, SliceShape, counted
 
@@ -136,3 +137,11 @@ def _slice_order(shape: SliceShape, sizes: tuple[int, ...]) -> "np.ndarray":
     ]
     mesh = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     return np.reshape([device.id for device in mesh.flat], sizes)
+
+
+def chip_alone(chip: Chip) -> AbstractMesh:
+    """A mesh with no axes. Under it, a Pallas kernel can ask which chip it is traced for."""
+    device = AbstractDevice(
+        device_kind=chip.device_kind, num_cores=chip.cores // chip.devices, platform="tpu"
+    )
+    return AbstractMesh((), (), abstract_device=device)

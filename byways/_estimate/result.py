@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from byways._estimate.mesh import mesh_devices
+from byways._estimate.mesh import chip_alone, mesh_devices
 from byways._estimate.workload import Workload
 from byways._report.text import duration, with_range
 from byways.cluster.config.schema import NetworkConfig
@@ -125,7 +125,9 @@ def estimate_function(function: Any, arguments: Sequence[Any], fleet: Fleet) -> 
     for path, leaf in jax.tree.leaves_with_path(arguments):
         if isinstance(sharding := getattr(leaf, "sharding", None), jax.sharding.NamedSharding):
             _check_divides(f"args{jax.tree_util.keystr(path)}", leaf.shape, sharding)
-    return estimate_program(*lower(function, arguments), fleet, NetworkConfig())
+    with jax.sharding.use_abstract_mesh(chip_alone(fleet.chip)):
+        program, axes = lower(function, arguments)
+    return estimate_program(program, axes, fleet, NetworkConfig())
 
 
 def estimate_workload(workload: Workload, network: NetworkConfig) -> Estimate:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from byways.cluster.calibration_network import PCIE_EFFICIENCY
+from byways.cluster.calibration import PCIE_EFFICIENCY
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.faults import FABRIC_KINDS, Fault
 from byways.cluster.network.dcn import Dcn

@@ -310,6 +310,10 @@ class _Reader:
         if location not in self._sources:
             match = _FILE_LINE.search(str(location))
             self._sources[location] = f"{match[1]}:{match[2]}" if match else ""
+        if not self._sources[location] and op.operation.name.startswith("sdy."):
+            # A collective on an argument may have that argument's name for its location.
+            readers = (use.owner for result in op.results for use in result.uses)
+            return next(map(self._source, readers), "")
         return self._sources[location]
 
 

@@ -48,7 +48,7 @@ def _losses(price: Price) -> list[_Loss]:
             "keep tensor parallelism and FSDP within a slice, and data parallelism across slices."
         )
     else:
-        dcn_advice = "there are many collectives across slices for so short a step."
+        dcn_advice = "the slices wait for the slowest, and for collectives that follow one another."
     return [
         _Loss(
             price.padding_seconds,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from byways.cluster.calibration_xla import (
+from byways.cluster.calibration import (
     RESIDENT_SHARE,
     TWO_CORE_RESIDENT_BYTES,
     VMEM_OPS_PER_BYTE,

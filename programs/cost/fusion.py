@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from byways.cluster.calibration import RECOMPUTE_MARGIN, SCALAR_BYTES
-from byways.cluster.calibration_memory import MOST_TRANSCENDENTAL_REPEATS
+from byways.cluster.calibration import MOST_TRANSCENDENTAL_REPEATS, RECOMPUTE_MARGIN, SCALAR_BYTES
 from byways.cluster.chips import SUBLANES
 from byways.programs.cost.ir import Block, Op, Tensor
 from byways.programs.cost.kinds import (

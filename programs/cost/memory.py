@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from byways.cluster.calibration_memory import CHIPS_WITHOUT_SHARED_VMEM, VMEM_TEMPORARIES_SHARE
+from byways.cluster.calibration import CHIPS_WITHOUT_SHARED_VMEM, VMEM_TEMPORARIES_SHARE
 from byways.cluster.chips import Chip
 from byways.programs.cost.fusion import Plan
 from byways.programs.cost.ir import Port, Program, Tensor

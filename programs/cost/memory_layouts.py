@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from byways.cluster.calibration_xla import MASKED_RAGGED_CHIPS
+from byways.cluster.calibration import MASKED_RAGGED_CHIPS
 from byways.cluster.chips import LANES, SUBLANES, Chip
 from byways.programs.cost.fusion import Kernel, Plan
 from byways.programs.cost.ir import Op, Tensor

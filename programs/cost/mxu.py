@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from byways.cluster.calibration import WEIGHT_ROWS_PER_CYCLE
-from byways.cluster.calibration_xla import (
+from byways.cluster.calibration import (
     MASKED_RAGGED_CHIPS,
     MASKED_RAGGED_GRADIENT_PASSES,
     MASKED_RAGGED_PASSES,
     RAGGED_GRADIENT_PASSES,
     RAGGED_TILE_ROWS,
+    WEIGHT_ROWS_PER_CYCLE,
 )
 from byways.cluster.chips import SUBLANES, Chip
 from byways.programs.cost.ir import Op

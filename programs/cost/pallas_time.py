@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from byways.cluster import calibration_pallas as constants
+from byways.cluster import calibration as constants
 from byways.cluster.chips import SUBLANES, Chip
 from byways.programs.cost.pallas import BlockMatmul, VectorWork
 from byways.programs.cost.pallas_steps import Steps

@@ -7,8 +7,13 @@ from dataclasses import dataclass, field, fields
 
 import numpy as np
 
-from byways.cluster.calibration import LAUNCH_SECONDS, SCALAR_BYTES, VMEM_SHARE
-from byways.cluster.calibration_network import OFFLOAD_OVERLAP, SLICE_SKEW
+from byways.cluster.calibration import (
+    LAUNCH_SECONDS,
+    OFFLOAD_OVERLAP,
+    SCALAR_BYTES,
+    SLICE_SKEW,
+    VMEM_SHARE,
+)
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
 from byways.programs.cost import loops

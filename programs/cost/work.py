@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from byways.cluster.calibration import RAMP_BYTES, RANDOM_OPS, TRANSCENDENTAL_OPS
-from byways.cluster.calibration_xla import (
+from byways.cluster.calibration import (
     COLUMN_SECONDS,
     CROSS_LANE_OPS,
     GATHER_ROW_SECONDS,
     RAGGED_EXPOSED_WRITES,
+    RAMP_BYTES,
+    RANDOM_OPS,
     TOP_K_PASS_OPS,
+    TRANSCENDENTAL_OPS,
 )
 from byways.cluster.chips import LANES, Chip
 from byways.programs.cost.fusion import Kernel

@@ -160,10 +160,9 @@ def test_independent_remote_dmas_in_loops_and_branches():
 
 
 def test_the_price_is_the_kernels_and_not_the_interpreters():
-    cost = pl.CostEstimate(flops=10**9, transcendentals=0, bytes_accessed=12345)
-    call = jax.jit(pl.pallas_call(double, like(DATA), cost_estimate=cost))
-    analysis = call.lower(DATA).compile().cost_analysis()
-    assert (analysis["flops"], analysis["bytes accessed"]) == (10**9, 12345)
+    block = pl.BlockSpec((8, 128), lambda i: (i, 0))
+    call = jax.jit(pl.pallas_call(double, like(DATA), grid=(4,), in_specs=[block], out_specs=block))
+    assert call.lower(DATA).compile().cost_analysis()["bytes accessed"] == 2 * DATA.nbytes
 
 
 def test_an_exported_kernel_runs():

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import byways
-from byways.cluster.calibration_network import SLICE_SKEW
+from byways.cluster.calibration import SLICE_SKEW
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.slice_names import parse_slice

@@ -9,7 +9,6 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import megablox
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
-from jax.sharding import AbstractDevice, AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import byways
@@ -173,9 +172,7 @@ def test_a_pipeline_in_the_body_costs_what_the_same_grid_does():
         pltpu.emit_pipeline(square, grid=(2048,), in_specs=[tile], out_specs=[tile])(x, out)
 
     on_grid, shape = over_tiles(square, 2048)
-    device = AbstractDevice(device_kind="TPU v6 lite", num_cores=1, platform="tpu")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        by_hand = estimate(pl.pallas_call(body, shape, in_specs=[in_hbm], out_specs=in_hbm), shape)
+    by_hand = estimate(pl.pallas_call(body, shape, in_specs=[in_hbm], out_specs=in_hbm), shape)
     assert by_hand.flops == pytest.approx(2048 * TILE_FLOPS)
     assert by_hand.step_seconds == pytest.approx(estimate(on_grid, shape).step_seconds, rel=0.05)
 
@@ -209,3 +206,11 @@ def test_paged_attention_is_taken_to_read_its_whole_cache():
     )
     assert result.flops == pytest.approx(4 * 4 * 16 * 512 * 128)
     assert any("reads its arrays in HBM once" in note for note in result.assumed)
+
+
+def test_a_kernel_can_ask_about_its_chip():
+    def as_wide_as_the_mxu(x):
+        return x[:, : pltpu.get_tpu_info().mxu_column_size] + 1
+
+    peaks = [estimate(as_wide_as_the_mxu, shaped(256, 256), tpu=t) for t in ("v5e-1", "v6e-1")]
+    assert peaks[1].hbm_peak_bytes - peaks[0].hbm_peak_bytes == 256 * 128 * 2
