@@ -15,7 +15,7 @@ from byways.cluster.errors import UnsupportedError
 from byways.programs.compiler import modules, mosaic, pallas_branches
 from byways.programs.compiler.cpu_matmuls import f32_passes, uses_mxu
 from byways.programs.cost.ir import Axis, Block, Op, Port, Program, Tensor, groups_along
-from byways.programs.cost.kinds import MATMULS
+from byways.programs.cost.kinds import HAND_SCHEDULED, MATMULS
 from byways.programs.dtypes import TOKEN, dtype_name
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
@@ -38,6 +38,7 @@ _AXIS_LISTS = ("gathering_axes", "slicing_axes", "reduction_axes", "reduce_scatt
 _AXIS_REF = re.compile(r'"((?:[^"\\]|\\.)*)"(?::\((\d+)\)(\d+))?')
 _MARKERS = ("LayoutConstraint", "Sharding", "xla_metadata")  # custom calls that return their input
 _ARGUMENT_NAME = re.compile(r'loc\("([^"]*)"\)')
+_FRONTEND = "mhlo.frontend_attributes"
 _LAYOUT = re.compile(r'"\{([\d,]+)')
 _FILE_LINE = re.compile(r'"([^"]+)":(\d+):\d+')
 
@@ -191,6 +192,8 @@ class _Reader:
     ) -> Op:
         """An operation that is not inlined."""
         attributes = self._attributes(op, kind)
+        if _FRONTEND in op.attributes and HAND_SCHEDULED in op.attributes[_FRONTEND]:
+            attributes[HAND_SCHEDULED] = True
         blocks: tuple[Block, ...] = ()
         if kind == "constant" and outputs[0].global_shape == () and "int" in outputs[0].dtype:
             value = int(op.attributes["value"].get_splat_value().value)

@@ -8,12 +8,13 @@ from functools import cached_property
 from byways.cluster.calibration import (
     RESIDENT_SHARE,
     TWO_CORE_RESIDENT_BYTES,
+    VECTOR_SERIAL_SHARE,
     VMEM_OPS_PER_BYTE,
 )
 from byways.cluster.chips import Chip
 from byways.programs.cost.fusion import Kernel, Plan, fuse
 from byways.programs.cost.ir import Op, Program, Tensor
-from byways.programs.cost.kinds import INDEXING, UPDATES
+from byways.programs.cost.kinds import HAND_SCHEDULED, INDEXING, UPDATES
 from byways.programs.cost.layouts import copied_bytes
 from byways.programs.cost.memory import Memory, program_memory
 from byways.programs.cost.multi_output import merges
@@ -121,11 +122,17 @@ class Fused:
         moved_bytes = 2 * copied_bytes(kernel, self._fixed_layouts)  # read, and written
         self._work[kernel] = replace(
             work,
-            vector_ops=work.vector_ops + self._vmem_bytes(kernel) * VMEM_OPS_PER_BYTE,
+            vector_ops=self._exposed_vector_ops(kernel, work.vector_ops),
             hbm_bytes=work.hbm_bytes + moved_bytes,
             exposed_bytes=work.exposed_bytes + moved_bytes,
         )
         return self._work[kernel]
+
+    def _exposed_vector_ops(self, kernel: Kernel, arithmetic_ops: float) -> float:
+        """A body written by hand keeps values in registers, and overlaps them with its matmuls."""
+        if any(HAND_SCHEDULED in op.attributes for op in kernel.ops):
+            return arithmetic_ops * VECTOR_SERIAL_SHARE
+        return arithmetic_ops + self._vmem_bytes(kernel) * VMEM_OPS_PER_BYTE
 
     def _vmem_bytes(self, kernel: Kernel) -> float:
         """What a kernel of the vector unit alone loads and stores, of values that rest in VMEM."""

@@ -45,3 +45,6 @@ COLLECTIVES = _names(
     ragged_all_to_all reduce_scatter"""
 )
 OFFLOADS = _names("to_device to_host")
+
+# Marks operations that stand for the body of a kernel written by hand, not for what XLA generates.
+HAND_SCHEDULED = "byways_hand_scheduled"

@@ -14,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from byways.cluster.chips import LANES
+from byways.programs.cost.kinds import HAND_SCHEDULED
 from byways.programs.models.model import BATCH, Model
 
 _BLOCK = 1024  # of queries and of keys, so that a block of scores fits in VMEM
@@ -110,7 +112,8 @@ class _CausalGrid:
             head = lax.div(i, per_head)
             starts = jnp.asarray(self._starts)[:, lax.rem(i, per_head)]
             keys = _Block(lax.div(head, self._heads_per_kv_head), starts[1], self._key_size)
-            return i + 1, visit(state, _Block(head, starts[0], self._query_size), keys)
+            with set_xla_metadata(**{HAND_SCHEDULED: True}):  # it stands for a Pallas kernel
+                return i + 1, visit(state, _Block(head, starts[0], self._query_size), keys)
 
         # Not a scan, out of which JAX would hoist every block's mask and keep them all.
         pairs = self._heads * per_head
