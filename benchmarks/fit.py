@@ -178,8 +178,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("kernel_folder", type=Path)
     parser.add_argument("maxtext_folder", type=Path)
-    parser.add_argument("--every", type=int, default=6, help="take every Nth kernel")
-    parser.add_argument("--rounds", type=int, default=2, help="of Gauss-Newton")
+    parser.add_argument("--every", type=int, default=12, help="take every Nth kernel")
+    parser.add_argument("--rounds", type=int, default=1, help="of Gauss-Newton")
     options = parser.parse_args()
     cases = training_runs() + maxtext.cases(options.maxtext_folder) + microbenchmarks()
     cases += layers.cases(options.kernel_folder) + kernels.cases(

@@ -7,8 +7,7 @@ from scipy.optimize import linprog
 
 from byways.cluster.calibration import TIME_UNCERTAINTY, TimeUncertainty
 
-# Above the 80% that a range promises, since these widths are themselves fitted to these errors.
-QUANTILE = 0.86
+QUANTILE = 0.8  # of the errors that a range should hold
 
 
 def fit_uncertainty(shares: np.ndarray, log_errors: np.ndarray, weights: np.ndarray):

@@ -135,7 +135,7 @@ class TimeUncertainty:
 
 
 # Fitted by `benchmarks/ranges.py` to left-out errors, except `outside`, which is assumed.
-TIME_UNCERTAINTY = TimeUncertainty(mxu=0.1, memory=0.3, network=0.3, outside=1.1)
+TIME_UNCERTAINTY = TimeUncertainty(mxu=0.119, memory=0.187, network=0.149, outside=1.1)
 
 
 # ---- The joint fit
@@ -152,49 +152,49 @@ class Tuning:
     collective_start_seconds: float = 2e-6
     hbm_efficiency: float = 0.85
     # Fitted once, for all chips.
-    narrow_efficiency: float = 0.912  # of a doubled int8 or fp8 rate, on top of `mxu_efficiency`
-    gather_row_seconds: float = 2.71e-08
-    ici_efficiency: float = 0.947  # of a link's usable rate
-    reduce_efficiency: float = 0.568  # on top of that, for collectives that add
-    dcn_efficiency: float = 0.398  # of a NIC's rate, for collectives
-    dcn_round_seconds: float = 0.000738  # for which devices stall in each round of a DCN collective
+    narrow_efficiency: float = 0.917  # of a doubled int8 or fp8 rate, on top of `mxu_efficiency`
+    gather_row_seconds: float = 5.27e-08  # to scatter a row; gathers have their own constant
+    ici_efficiency: float = 0.949  # of a link's usable rate
+    reduce_efficiency: float = 0.563  # on top of that, for collectives that add
+    dcn_efficiency: float = 0.358  # of a NIC's rate, for collectives
+    dcn_round_seconds: float = 0.000502  # the latency of each round of a DCN collective
 
 
 TUNINGS = {
     "v4": Tuning(
-        mxu_efficiency=0.766,
-        vector_ops_per_second=4.3e12,
-        overlap=0.899,
+        mxu_efficiency=0.757,
+        vector_ops_per_second=4.29e12,
+        overlap=0.898,
         collective_start_seconds=2e-06,
         hbm_efficiency=0.849,
     ),
     "v5e": Tuning(
-        mxu_efficiency=0.809,
-        vector_ops_per_second=5.94e12,
-        overlap=0.993,
-        collective_start_seconds=1.15e-06,
-        hbm_efficiency=0.922,
+        mxu_efficiency=0.806,
+        vector_ops_per_second=5.19e12,
+        overlap=0.786,
+        collective_start_seconds=1.05e-06,
+        hbm_efficiency=0.957,
     ),
     "v5p": Tuning(
-        mxu_efficiency=0.819,
-        vector_ops_per_second=1.4e13,
-        overlap=0.965,
-        collective_start_seconds=1.99e-06,
-        hbm_efficiency=0.853,
+        mxu_efficiency=0.823,
+        vector_ops_per_second=1.34e13,
+        overlap=0.774,
+        collective_start_seconds=2.01e-06,
+        hbm_efficiency=0.887,
     ),
     "v6e": Tuning(
-        mxu_efficiency=0.806,
-        vector_ops_per_second=6.66e12,
-        overlap=0.79,
-        collective_start_seconds=2.02e-06,
-        hbm_efficiency=0.897,
+        mxu_efficiency=0.863,
+        vector_ops_per_second=7.99e12,
+        overlap=0.733,
+        collective_start_seconds=2.01e-06,
+        hbm_efficiency=0.82,
     ),
     "tpu7x": Tuning(
-        mxu_efficiency=0.798,
-        vector_ops_per_second=8.84e12,
-        overlap=0.811,
-        collective_start_seconds=9.12e-06,
-        hbm_efficiency=0.878,
+        mxu_efficiency=0.784,
+        vector_ops_per_second=6.23e12,
+        overlap=0.945,
+        collective_start_seconds=9.15e-06,
+        hbm_efficiency=0.827,
     ),
 }
 

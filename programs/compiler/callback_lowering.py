@@ -7,6 +7,7 @@ lowered as for a CPU: as custom calls that index a list of the script's function
 import contextlib
 import contextvars
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ def install(host: CallbackHost) -> None:
     from jax._src import dispatch
 
     def compile_and_load(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        backend, module, devices, options, callbacks = (*args, *kwargs.values())
+        backend, module, devices, options, callbacks = list(itertools.chain(args, kwargs.values()))
         if not callbacks or not host.is_fleet(backend):
             return original(*args, **kwargs)
         functions = [callback.function for callback in callbacks]
