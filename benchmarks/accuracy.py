@@ -1,4 +1,4 @@
-"""Prints the tables of docs/accuracy.md: every published measurement beside its prediction."""
+"""Prints each published training run and microbenchmark beside its prediction, with no refit."""
 
 from published import microbenchmarks, summarize, training_runs
 
