@@ -112,7 +112,7 @@ def test_logits_outlive_the_backward_loop_only_if_they_fit():
     roomy, tight = (
         peak_bytes(jax.grad(loss, (0, 1)), *arguments, tpu=tpu) for tpu in ("v6e-1", "v5e-1")
     )
-    assert roomy > 20 * 2**30
+    assert roomy > 15 * 2**30  # 10 GiB of logits, beside the loop's 5 GiB
     assert tight < 12 * 2**30
 
 
