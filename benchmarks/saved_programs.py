@@ -10,9 +10,9 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax.sharding import AbstractDevice, AbstractMesh
 from published import Case
 
+from byways._estimate.mesh import chip_alone
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.network.links import Links
 from byways.cluster.slice_names import parse_slice
@@ -22,8 +22,6 @@ from byways.programs.compiler.reader import read_program
 from byways.programs.cost.collectives import Collectives
 from byways.programs.cost.fused import Fused
 from byways.programs.cost.price import price_fused
-
-TWO_CORE_DEVICES = ("v4", "v5p")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,13 +68,8 @@ class Miss:
 
 def lower_for(row, build):
     """The bytecode of `build()`, a function and its arguments, as if traced on the row's chip."""
-    device = AbstractDevice(
-        device_kind=row.fleet.chip.device_kind,
-        num_cores=2 if row.chip in TWO_CORE_DEVICES else 1,
-        platform="tpu",
-    )
     with (
-        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
+        jax.sharding.use_abstract_mesh(chip_alone(row.fleet.chip)),
         mock.patch("jax.default_backend", return_value="tpu"),
     ):
         function, arguments = build()

@@ -8,7 +8,8 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from byways.cluster.chips import LANES, SUBLANES
-from byways.programs.cost.pallas import BlockMatmul, Copy, Instruction, Region, VectorWork
+from byways.programs.cost.mxu import Matmul
+from byways.programs.cost.pallas import Copy, Instruction, Region, VectorWork
 from byways.programs.dtypes import bits, dtype_name, size_bytes
 
 _DIALECT = "stable_mosaic."
@@ -209,7 +210,7 @@ def _add_vector_work(work: VectorWork, name: str, op: Any) -> None:
         work.arithmetic += registers
 
 
-def _matmul(op: Any) -> BlockMatmul:
+def _matmul(op: Any) -> Matmul:
     lhs, rhs = (operand.type for operand in op.operands[:2])
     lists = _DIMENSION_LIST.findall(str(op.attributes["dimension_numbers"]))
     sizes = [
@@ -218,7 +219,7 @@ def _matmul(op: Any) -> BlockMatmul:
     ]
     depth, rows, batch = sizes
     is_precise = "precision" in op.attributes and "fp32" in str(op.attributes["precision"])
-    return BlockMatmul(
+    return Matmul(
         batch=batch,
         rows=rows,
         depth=depth,

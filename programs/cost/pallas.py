@@ -6,6 +6,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from byways.programs.cost.mxu import Matmul
 from byways.programs.dtypes import size_bytes
 from byways.programs.tiling import Shape
 
@@ -23,27 +24,11 @@ class KernelBuffer:
         return self.copies * size_bytes(self.dtype, self.shape)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BlockMatmul:
-    """`batch` products of [rows, depth] by [depth, columns] in a kernel's body."""
-
-    batch: int
-    rows: int
-    depth: int
-    columns: int
-    dtype: str
-    passes: int  # through the MXU
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.rows * self.depth * self.columns
-
-
 @dataclass(kw_only=True)
 class VectorWork:
     """The work of a stretch of code with no branch. Amounts are in vector registers."""
 
-    matmuls: tuple[BlockMatmul, ...] = ()
+    matmuls: tuple[Matmul, ...] = ()
     arithmetic: float = 0
     transcendentals: float = 0
     loads: float = 0

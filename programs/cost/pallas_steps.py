@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from byways.cluster.chips import LANES, SUBLANES
 from byways.programs.cost import pallas_scalars
+from byways.programs.cost.mxu import Matmul
 from byways.programs.cost.pallas import (
-    BlockMatmul,
     Copy,
     Instruction,
     PallasKernel,
@@ -66,9 +66,7 @@ def declared_steps(cost_estimate: Mapping[str, int]) -> Steps:
     side = 2 * LANES
     rows = cost_estimate["flops"] // (2 * side**2)
     work = VectorWork(
-        matmuls=(
-            BlockMatmul(batch=1, rows=rows, depth=side, columns=side, dtype="bfloat16", passes=1),
-        ),
+        matmuls=(Matmul(batch=1, rows=rows, depth=side, columns=side, dtype="bfloat16", passes=1),),
         transcendentals=cost_estimate["transcendentals"] / (SUBLANES * LANES),
     )
     return Steps(

@@ -8,7 +8,8 @@ import numpy as np
 
 from byways.cluster import calibration as constants
 from byways.cluster.chips import SUBLANES, Chip
-from byways.programs.cost.pallas import BlockMatmul, VectorWork
+from byways.programs.cost.mxu import Matmul
+from byways.programs.cost.pallas import VectorWork
 from byways.programs.cost.pallas_steps import Steps
 
 
@@ -69,7 +70,7 @@ def _side_by_side(first_seconds: Any, second_seconds: Any, *, serial_share: floa
     return np.maximum(first_seconds, second_seconds) + serial_share * shorter_seconds
 
 
-def _padded_flops(matmul: BlockMatmul, chip: Chip) -> float:
+def _padded_flops(matmul: Matmul, chip: Chip) -> float:
     """The right side is held in the MXU a tile at a time, and the left side's rows pass by."""
     size = chip.mxu_size
     tiles = matmul.batch * math.ceil(matmul.depth / size) * math.ceil(matmul.columns / size)
