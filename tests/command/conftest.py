@@ -43,7 +43,7 @@ class Cluster:
 def guarded_environment(log):
     paths = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(HERE.parent / "support"),
+        "PYTHONPATH": os.pathsep.join([str(HERE.parent / "support"), str(HERE.parents[1])]),
     }
     return {**os.environ, **paths, "OFF_LOOPBACK_LOG": str(log)}
 

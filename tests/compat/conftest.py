@@ -19,7 +19,7 @@ def python(tmp_path):
     def run(*arguments, **variables):
         off_loopback = tmp_path / "off-loopback.log"
         environment = os.environ | variables
-        environment["PYTHONPATH"] = str(_ROOT / "tests" / "support")
+        environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT / "tests" / "support"), str(_ROOT)])
         environment["OFF_LOOPBACK_LOG"] = str(off_loopback)
         process = subprocess.run(
             [sys.executable, *arguments],
