@@ -33,6 +33,8 @@ _SCHEMA = pa.schema(
         ("failed", pa.bool_()),
         ("hbm_bytes", pa.int64()),
         ("tenant", pa.int32()),
+        ("program", pa.string()),
+        ("model_flops", pa.float64()),
     ],
     metadata={"byways.schema": "1", "byways.clock": "simulated"},
 )

@@ -40,6 +40,8 @@ class Event:
     failed: bool = False  # of a span that an exception ended
     hbm_bytes: int = 0  # on the fullest of the devices
     tenant: int = 0
+    program: str = ""  # the `Price.program_id` of what ran
+    model_flops: float = 0  # `flops`, without recomputation
 
 
 def nanoseconds(seconds: float) -> int:
