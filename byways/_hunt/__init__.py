@@ -1,0 +1,1 @@
+"""`byways hunt`: searches for faults that a script does not recover from."""
