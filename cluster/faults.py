@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ FABRIC_KINDS = {
     "switch-reboot": _SWITCH,
     "switch-drop": _SWITCH,
     "nic-down": ("host", "slice?", "plane?"),
+    "dcn-slow": ("slice?", "factor"),
+    "dcn-partition": ("slice",),
 }
 SLICE_KINDS = {
     "ici-link-down": ("slice", "chip", "axis"),
@@ -30,11 +33,13 @@ SLICE_KINDS = {
     "preempt": ("slice", "notice?"),
     "straggler": ("slice", "host?", "factor"),
     "hot-chip": ("slice", "chip", "factor"),
+    "corrupt": ("slice", "chip", "bit?"),
 }
 _KINDS = SLICE_KINDS | FABRIC_KINDS
-_TRIGGERS = ("at", "step", "during", "mtbf")
+_TRIGGERS = ("at", "step", "during", "nth", "mtbf")
 _DURATIONS = ("at", "for", "mtbf", "period", "notice")
 _MAX_FLAPS = 10_000
+_WORD = re.compile(r"""\w+="[^"]*"|\w+='[^']*'|\S+""")  # a value in quotes may have spaces
 
 ANY_SLICE = -1  # `slice=any`: drawn from the seed each time that the fault strikes
 
@@ -44,7 +49,7 @@ class Fault:
     """One simulated failure: what breaks, where, when and for how long.
 
     A place that is None means all such places, or the first host. With `step` or `during`,
-    `at_seconds` counts from the start of that span.
+    `at_seconds` counts from the start of that span, unless the fault waits for its end.
     """
 
     text: str
@@ -53,6 +58,8 @@ class Fault:
     for_seconds: float = math.inf
     step: int | None = None
     during: str | None = None
+    nth: int = 1
+    at_span_end: bool = False
     mtbf_seconds: float | None = None
     slice: int | None = None
     host: int | None = None
@@ -61,6 +68,8 @@ class Fault:
     plane: int | None = None
     leaf: int | None = None
     spine: int | None = None
+    leaves: range | None = None  # the slice's own, once a `dcn-` fault is placed on a fabric
+    bit: int | None = None  # of an element, from the least significant
     period_seconds: float = math.inf
     notice_seconds: float = 30  # assumed
     loss: float = 1
@@ -89,7 +98,7 @@ def parse_fault(text: str) -> Fault:
 
 
 def _parse(text: str) -> Fault:
-    kind, *pairs = text.split() or [""]
+    kind, *pairs = _WORD.findall(text) or [""]
     kind = kind.lower().replace("_", "-")
     if kind not in _KINDS:
         near = difflib.get_close_matches(kind, _KINDS, n=3) or _KINDS
@@ -98,6 +107,8 @@ def _parse(text: str) -> Fault:
     _check_keys(kind, given)
     if kind == "switch-reboot":
         given.setdefault("for", 120)  # published: MRC paper, arXiv 2605.04333
+    if given.get("at") == "end":
+        given |= {"at": 0, "at_span_end": True}
     fields = {f"{key}_seconds" if key in _DURATIONS else key: given[key] for key in given}
     return Fault(text=text, kind=kind, **fields)
 
@@ -108,6 +119,11 @@ def _read_pairs(kind: str, pairs: list[str]) -> dict[str, Any]:
     for pair in pairs:
         key, _, value = pair.partition("=")
         key = key.lower()
+        if "=" not in pair and list(given)[-1:] == ["during"]:
+            raise ValueError(
+                f"expected KEY=VALUE at {pair!r}; if it is part of the span's name, "
+                f"write during={given['during']}-{pair}"
+            )
         if key not in keys or not value or key in given:
             raise ValueError(
                 f"expected KEY=VALUE at {key!r}, once each; valid keys are {', '.join(keys)}"
@@ -124,15 +140,25 @@ def _check_keys(kind: str, given: dict[str, Any]) -> None:
         raise ValueError(f"{kind} needs {' and '.join(f'{key}=' for key in missing)}")
     if kind.startswith("switch") and ("leaf" in given) == ("spine" in given):
         raise ValueError(f"{kind} needs either leaf= or spine=")
-    if "mtbf" in given and (given.keys() & {"step", "during"} or "for" not in given):
+    has_span = bool(given.keys() & {"step", "during"})
+    has_end = "for" in given or kind == "corrupt"
+    if "mtbf" in given and (has_span or not has_end):
         raise ValueError("mtbf= needs for=, and goes with neither step= nor during=")
+    if "nth" in given and not has_span:
+        raise ValueError("nth= needs during= or step=, as in during=checkpoint nth=2")
+    if given.get("at") == "end" and not has_span:
+        raise ValueError("at=end needs during= or step=, to say which span's end")
     if kind == "link-flap" and given.get("for", math.inf) > _MAX_FLAPS * given["period"]:
         raise ValueError(f"link-flap needs for=, of at most {_MAX_FLAPS:,} periods")
 
 
 def _value(key: str, text: str) -> Any:
     if key == "during":
-        return text
+        if not (name := text.strip("\"'")):
+            raise ValueError("valid is a span's name, such as checkpoint")
+        return name
+    if key == "at" and text.lower() == "end":
+        return "end"
     if key in _DURATIONS:
         seconds = quantity(text, SECONDS)
         least_seconds = 0 if key in ("at", "notice") else 1e-9
@@ -153,6 +179,11 @@ def _value(key: str, text: str) -> Any:
         return "xyz".index(text.lower())
     if key == "slice" and text.lower() == "any":
         return ANY_SLICE
-    if (index := whole_number(text)) < 0:
+    number = whole_number(text)
+    if key == "nth" and number < 1:
+        raise ValueError("valid are whole numbers from 1, which is the first")
+    if key == "bit" and not 0 <= number < 64:
+        raise ValueError("valid are 0, which is the least significant, to 63")
+    if number < 0:
         raise ValueError("valid are whole numbers from 0")
-    return index
+    return number

@@ -122,9 +122,8 @@ def make_scenarios(name: str, settings: dict[str, Any]) -> list[Scenario]:
 def _fault(text: str, fabric: Fabric) -> Fault:
     fault = parse_fault(text)
     if fault.kind not in FABRIC_KINDS or not fault.is_timed or fault.slice is not None:
-        raise ConfigError(
-            f"fault '{text}': valid here are {', '.join(FABRIC_KINDS)}, with at= and no slice="
-        )
+        kinds = ", ".join(kind for kind, keys in FABRIC_KINDS.items() if "slice" not in keys)
+        raise ConfigError(f"fault '{text}': valid here are {kinds}, with at= and no slice=")
     check_fault(fault, fabric)
     return fault
 

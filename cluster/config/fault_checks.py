@@ -20,6 +20,10 @@ def checked_fault(text: str, config: Config) -> Fault:
     fault.check_below("chip", shape.chips)
     if fault.kind in FABRIC_KINDS:
         check_fault(replace(fault, host=None), links.dcn.setup.fabric)
+    if fault.kind == "dcn-partition" and config.hardware.slices == 1:
+        raise ConfigError(
+            f"fault '{text}': a fleet of one slice has no other to be cut off from; raise --slices"
+        )
     if fault.kind == "cube-down" and not (shape.chip.torus_rank == 3 and all(shape.wraps)):
         raise ConfigError(
             f"fault '{text}': {shape.name} is not made of 4x4x4 cubes; use slice-down"

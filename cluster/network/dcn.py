@@ -66,6 +66,9 @@ class Dcn:
 
     def with_faults(self, faults: Iterable[Fault]) -> "Dcn":
         def placed(fault: Fault) -> Fault:
+            if fault.kind.startswith("dcn") and fault.slice is not None:
+                count = self._places_per_slice // self.setup.fabric.hosts_per_leaf
+                return replace(fault, leaves=range(fault.slice * count, (fault.slice + 1) * count))
             if fault.host is None:
                 return fault
             host = (fault.slice or 0) * self.fleet.shape.hosts + fault.host

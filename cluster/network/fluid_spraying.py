@@ -157,7 +157,7 @@ class Spraying:
 def over_slow_links(
     setup: Setup, state: LinkState, sources: Ints, targets: Ints
 ) -> Spraying | None:
-    """None unless the flows spray, each has a working path, and some path has a slow link."""
+    """None unless the flows spray, each has a working path, and some flow's differ in speed."""
     values = setup.transport.evs_per_flow
     if values == 1 or values * len(sources) > MAX_VALUES or not (state.speed < 1).any():
         return None
@@ -165,7 +165,9 @@ def over_slow_links(
     works: NDArray[np.bool_] = np.all((state.loss[links] < 1) | (links < 0), axis=2)
     flows = np.nonzero(works)[0]
     links = links[works]
-    if not (works.any(axis=1).all() and (state.speed[links[links >= 0]] < 1).any()):
+    speeds = np.where(links >= 0, state.speed[links], 1).min(axis=1)
+    is_uneven = (np.diff(speeds) != 0) & (np.diff(flows) == 0)
+    if not (works.any(axis=1).all() and is_uneven.any()):
         return None
     paths, counts = np.unique(np.column_stack([flows, links]), axis=0, return_counts=True)
     return Spraying(setup, state, flows=paths[:, 0], links=paths[:, 1:], values=counts)

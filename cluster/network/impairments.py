@@ -12,6 +12,9 @@ from byways.cluster.network.fabric import Fabric
 from byways.cluster.network.transports import Transport
 from byways.cluster.topology import Floats, Ints
 
+_SLOWING_KINDS = ("link-slow", "dcn-slow")
+_SILENT_KINDS = (*_SLOWING_KINDS, "link-lossy", "switch-drop", "dcn-partition")  # links stay up
+
 
 @dataclass(frozen=True)
 class LinkState:
@@ -53,7 +56,7 @@ def link_state(
     for fault in faults:
         periods = list(_periods(fault))
         active = any(start <= seconds < end for start, end in periods)
-        is_detected = fault.kind not in ("link-lossy", "link-slow", "switch-drop")
+        is_detected = fault.kind not in _SILENT_KINDS
         rerouted = is_detected and any(
             start + delay <= seconds < end + delay and start + delay < end for start, end in periods
         )
@@ -61,7 +64,7 @@ def link_state(
             continue
         affected = _links(fabric, fault)
         state.withdrawn[affected] |= rerouted and not transport.is_mrc
-        if active and fault.kind == "link-slow":
+        if active and fault.kind in _SLOWING_KINDS:
             state.speed[affected] /= fault.factor
         elif active:
             state.loss[affected] = 1 - (1 - state.loss[affected]) * (1 - fault.loss)
@@ -89,12 +92,12 @@ def _links(fabric: Fabric, fault: Fault) -> Ints:
     if fault.host is not None:
         up = fabric.host_uplink(planes, fault.host).ravel()
         return np.concatenate([up, up ^ 1])
-    leaves = chosen(fault.leaf, fabric.leaves)
+    leaves = np.array(fault.leaves) if fault.leaves else chosen(fault.leaf, fabric.leaves)
     spines = chosen(fault.spine, fabric.spines)
     if fault.leaf is None and fault.spine is not None:
         leaves = leaves[leaves // fabric.leaves_per_pod == fault.spine // fabric.spines]
     up = fabric.leaf_uplink(planes, leaves[:, None], spines % fabric.spines).ravel()
-    if fault.kind.startswith("switch") and fault.leaf is not None:
-        hosts = np.flatnonzero(np.arange(fabric.hosts) // fabric.hosts_per_leaf == fault.leaf)
+    if fault.kind == "dcn-slow" or (fault.kind.startswith("switch") and fault.leaf is not None):
+        hosts = np.flatnonzero(np.isin(np.arange(fabric.hosts) // fabric.hosts_per_leaf, leaves))
         up = np.concatenate([up, fabric.host_uplink(planes, hosts).ravel()])
     return np.concatenate([up, up ^ 1])

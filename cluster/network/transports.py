@@ -1,6 +1,7 @@
 """The transports, as the settings in which they differ. `docs/network.md` gives origins."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -26,6 +27,8 @@ DECREASE_GAIN = 0.8
 _TIMEOUT_RTTS = 7.8  # as in htsim
 _FIXED_RETRIES = 7
 _DOUBLING_RETRIES = 17
+_PROBE_SECONDS = 0.1  # assumed: the longest that a stalled MRC flow goes between probes
+_MOST_PROBES = 2048  # in one timeout, which bounds the work for links of very long latency
 
 
 @dataclass(frozen=True)
@@ -85,14 +88,24 @@ class Transport:
         )
 
     def retry_seconds(self, fabric: Fabric) -> tuple[float, ...]:
-        """When a stalled flow tries again, from the start of the stall. At the last, it fails."""
+        """When a stalled flow tries again, from the start of the stall. At the last, it fails.
+
+        MRC goes on probing its paths while a long timeout runs, and resumes once one answers.
+        """
         if self.is_roce:
             timeouts = [self.roce_timeout_seconds] * (_FIXED_RETRIES + 1)
         else:
             base = _TIMEOUT_RTTS * self.longest_round_trip_seconds(fabric)
             doubling = [base * 2**power for power in range(1, _DOUBLING_RETRIES + 1)]
             timeouts = [base] * _FIXED_RETRIES + doubling
+        if self.is_mrc:
+            timeouts = [gap for timeout in timeouts for gap in _gaps_between_probes(timeout)]
         return tuple(itertools.accumulate(timeouts))
+
+
+def _gaps_between_probes(timeout_seconds: float) -> list[float]:
+    count = min(math.ceil(timeout_seconds / _PROBE_SECONDS), _MOST_PROBES)
+    return [timeout_seconds / count] * count
 
 
 TRANSPORTS: dict[str, Transport] = {

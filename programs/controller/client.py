@@ -85,6 +85,7 @@ class Client:
     def execute(self, program: Program, arguments: Sequence[Array], *, donates: bool) -> Execution:
         execution, node = self._start(program, arguments, donates=donates)
         self.simulate(node)
+        self._corrupt(node, execution.results)
         return execution
 
     async def execute_and_count(
@@ -99,6 +100,7 @@ class Client:
                 node = replace(node, price=await price(tuple(most.tolist())))
         self.fleet.values.discard([counts])
         self.simulate(node)
+        self._corrupt(node, results)
         return replace(execution, results=results)
 
     def unload(self, program: Program) -> None:
@@ -278,6 +280,19 @@ class Client:
             tasks = fleet.placement.run(self.number, on_hosts, arguments, values, relay)
             execution = Execution(results, tasks, callbacks=run)
         return execution, node
+
+    def _corrupt(self, node: graph.Compute, results: Sequence[Array]) -> None:
+        """Flips the bits that `corrupt` faults choose in a program's new results."""
+        corruption = self.fleet.timeline.health.corruption
+        if not (corruption.is_waiting and node.is_gang):
+            return
+        values = [value for array in results for value in array.values]
+        is_real = all(value.is_real for value in values)
+        for flip in corruption.take(node.job, [value.spec for value in values], is_real=is_real):
+            value = values[flip.result]
+            if value.homes:
+                instruction = do.Flip(value.number, flip.position, flip.element, flip.bit)
+                self.fleet.hosts.tell(value.home_of(flip.position).host, instruction)
 
     def _callback_run(self, program: Program, job: Job) -> CallbackRun | None:
         if program.callbacks is None:

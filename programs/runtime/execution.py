@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from byways.programs.graph import Failure
 from byways.programs.runtime import instructions as do
 from byways.programs.runtime import ram
@@ -67,6 +69,14 @@ def build_shards(build: do.Build, operands: Operands) -> Shards:
             built[key] = cut_box(build.tiling.box(target), build.source_tiling, parts)
         shards[target] = built[key]
     return shards
+
+
+def flip_bit(flip: do.Flip, shards: Shards) -> Shards:
+    """Changes a copy, since replicas and earlier values may share the shard."""
+    changed = np.array(shards[flip.position], order="C")
+    element = changed.reshape(-1)[flip.element : flip.element + 1]
+    element.view(np.uint8)[flip.bit // 8] ^= 1 << flip.bit % 8
+    return {**shards, flip.position: changed}
 
 
 def _require_room(what: str, needed_bytes: int) -> None:

@@ -169,6 +169,16 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Flip:
+    """Flips one bit of a new value's shard, before anything reads it."""
+
+    value: int
+    position: int
+    element: int  # in row-major order
+    bit: int
+
+
+@dataclass(frozen=True)
 class Send:
     """Sends shards to another host as soon as they are made, as a `Delivery` with this key."""
 
@@ -242,7 +252,7 @@ class Forget:
 
 
 Instruction = (Load | Unload | Store | Run | Build | Drop | Cancel | CallbackResult) | (
-    Send | Receive | Delivery | Return | Meet | Forget
+    Send | Receive | Delivery | Return | Meet | Forget | Flip
 )
 
 Outcome = Compiled | Parcel | Failure | None  # of a `Load`, a `Return`, any task, and the rest

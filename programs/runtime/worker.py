@@ -13,7 +13,7 @@ from functools import partial
 
 from byways.programs.graph import Failure
 from byways.programs.runtime import instructions as do
-from byways.programs.runtime.execution import Executable, build_shards, run_program
+from byways.programs.runtime.execution import Executable, build_shards, flip_bit, run_program
 from byways.programs.runtime.run_queue import QueuedRun, RunQueue
 from byways.programs.runtime.shard_store import (
     Operands,
@@ -92,6 +92,8 @@ class Worker:
                 self._when_made(operands, partial(self._return, instruction, operands))
             case do.Build():
                 self._queue_build(instruction)
+            case do.Flip():
+                self._queue_flip(instruction)
             case do.Send():
                 operands = self.store.operands(instruction.shards)
                 self._when_made(operands, partial(self._send, instruction, operands))
@@ -131,6 +133,20 @@ class Worker:
         def errand() -> None:
             results = _attempt(lambda: [build_shards(build, operands)])
             self._finish(build.task, [part], made, results)
+
+        self._when_made(operands, errand)
+
+    def _queue_flip(self, flip: do.Flip) -> None:
+        """The run's part gives way to a changed copy, which later instructions wait for."""
+        operands = self.store.operands(flip.value)
+        [computed] = operands.parts[flip.value]
+        self.store.drop([flip.value])
+        part = self.store.expect(flip.value, computed.positions, Future())
+
+        def errand() -> None:
+            results = _attempt(lambda: [flip_bit(flip, computed.get())])
+            part.shards = results if isinstance(results, Failure) else results[0]
+            part.made.set_result(None)
 
         self._when_made(operands, errand)
 

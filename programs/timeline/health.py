@@ -16,6 +16,7 @@ from byways.cluster.slice_map import SliceMap
 from byways.cluster.topology import Devices
 from byways.programs import graph
 from byways.programs.graph import Failure
+from byways.programs.timeline.corruption import Corruption
 from byways.programs.timeline.events import Event, nanoseconds
 
 HOW_TO_BRING_BACK = "give its fault a for=, or set recovery.spare_slices"
@@ -83,6 +84,7 @@ class Health:
         self._slices = [_SliceHealth() for _ in range(self._fleet.slices)]
         self._slowdowns: list[_Slowdown] = []
         self._ici_faults: list[Fault] = []
+        self.corruption = Corruption(env, config, record)
         self.in_force: list[Event] = []
         self.epoch = 0
         self.changed = env.event()  # fires, and is replaced, whenever anything here changes
@@ -124,6 +126,8 @@ class Health:
             self._cut_ici_link(fault)
         elif fault.kind in ("straggler", "hot-chip"):
             self._slow(fault, fault.kind, fault.factor, fault.for_seconds)
+        elif fault.kind == "corrupt":
+            self.corruption.add(fault)
         elif fault.kind == "host-stall":
             self._env.process(self._stall(fault))
         elif fault.kind == "preempt":

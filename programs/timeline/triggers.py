@@ -12,17 +12,42 @@ from byways.cluster.config.schema import Config
 from byways.cluster.faults import ANY_SLICE, Fault
 from byways.programs.timeline.events import nanoseconds
 
+_BACKGROUND_SPAN = "checkpoint-write"  # the programs that run meanwhile are not its work
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class _Trigger:
     """A fault that has yet to strike, with random numbers of its own."""
 
     fault: Fault
     random: np.random.Generator
+    spans_seen: int = 0  # of those that count towards `nth`
 
     @property
     def span(self) -> str:
-        return self.fault.during or "step"
+        return _as_typed(self.fault.during or "step")
+
+    def counts(self, span: str, step: int) -> bool:
+        """`step=8` falls back on the next step, but `step=8 nth=2` needs that very step twice."""
+        fault = self.fault
+        if _as_typed(span) != self.span:
+            return False
+        if fault.during is None and fault.nth > 1:
+            return fault.step == step
+        return fault.step is None or fault.step <= step
+
+    def strikes_amid_transfers(self) -> bool:
+        return self.fault.during is not None and not self.fault.at_span_end
+
+    def strikes_amid_programs(self, slices: tuple[int, ...]) -> bool:
+        if self.fault.at_span_end or self.span == _BACKGROUND_SPAN:
+            return False
+        return self.fault.slice in (None, ANY_SLICE, *slices)
+
+
+def _as_typed(span: str) -> str:
+    """In a fault, a hyphen stands for a space."""
+    return span.replace(" ", "-")
 
 
 class Triggers:
@@ -45,7 +70,7 @@ class Triggers:
         self._has_step_spans = False
 
     def add(self, fault: Fault) -> None:
-        """Its `at` counts from now."""
+        """Its `at` and `nth` count from now."""
         trigger = _Trigger(fault, np.random.default_rng([self._config.seed, next(self._numbers)]))
         if fault.mtbf_seconds is not None:
             self._env.process(self._repeat(trigger, fault.mtbf_seconds))
@@ -62,20 +87,22 @@ class Triggers:
         self._arm(name, step_label if isinstance(step_label, int) else self._step)
 
     def on_span_end(self, name: str) -> None:
-        for trigger in self._disarm(lambda trigger: trigger.span == name):
+        for trigger in self._disarm(lambda trigger: trigger.span == _as_typed(name)):
             self._fire(trigger)
 
     def on_transfer(self) -> None:
         """Bytes are moving, which will do for a span's fault. A step's needs a program."""
-        for trigger in self._disarm(lambda trigger: trigger.fault.during is not None):
+        for trigger in self._disarm(_Trigger.strikes_amid_transfers):
             self._fire(trigger)
 
     def on_program(self, name: str, slices: tuple[int, ...]) -> Callable[[int], None] | None:
         """A program is dispatched. Returns what to call with its length in ns, when it starts."""
         if "step" in name and not self._has_step_spans:
+            for ended in self._disarm(lambda t: t.span == "step" and t.fault.at_span_end):
+                self._fire(ended)
             self._step += 1
             self._arm("step", self._step)
-        aimed = self._disarm(lambda trigger: trigger.fault.slice in (None, ANY_SLICE, *slices))
+        aimed = self._disarm(lambda trigger: trigger.strikes_amid_programs(slices))
 
         def strike_half_way(duration_ns: int) -> None:
             for trigger in aimed:
@@ -86,12 +113,16 @@ class Triggers:
     def _arm(self, span: str, step: int) -> None:
         for trigger in list(self._waiting):
             fault = trigger.fault
-            if trigger.span == span and (fault.step is None or fault.step <= step):
-                self._waiting.remove(trigger)
-                if fault.at_seconds:
-                    self._fire(trigger, nanoseconds(fault.at_seconds))
-                else:
-                    self._armed.append(trigger)
+            if trigger.counts(span, step):
+                trigger.spans_seen += 1
+            if trigger.spans_seen < fault.nth:
+                continue
+            self._waiting.remove(trigger)
+            # `corrupt` waits for the next program itself, since values are computed at dispatch.
+            if fault.at_seconds or (fault.kind == "corrupt" and not fault.at_span_end):
+                self._fire(trigger, nanoseconds(fault.at_seconds))
+            else:
+                self._armed.append(trigger)
 
     def _disarm(self, is_chosen: Callable[[_Trigger], bool]) -> list[_Trigger]:
         chosen = list(filter(is_chosen, self._armed))

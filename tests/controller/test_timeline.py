@@ -199,3 +199,34 @@ def test_tenants_that_share_devices_get_time_by_their_weights():
     assert script.add(graph.Wait((last[2],)), tenant=2).failure is None
     device_ns = script.timeline.jobs.device_ns_by_tenant
     assert device_ns[2] / device_ns[1] == pytest.approx(3, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("trigger", "seconds"),
+    [
+        ("during=save", 10),
+        ("during=save nth=3", 30),
+        ("during=save step=1 nth=2", 30),
+        ("during=save nth=2 at=2s", 22),
+        ("during=save nth=2 at=end", 25),
+        ("during=slow-save", 15),
+        ("during='slow save' nth=2", 25),
+        ("step=1 nth=2", 25),
+        ("during=save nth=5", None),
+    ],
+)
+def test_a_fault_finds_its_span(trigger, seconds):
+    script = Script("v5e-1", 2)
+    script.inject(f"slice-down slice=1 for=1s {trigger}")
+    for step in (0, 1, 1, 2):
+        script.add(graph.Mark("begin", "step", labels=f'{{"step": {step}}}'))
+        script.add(graph.Mark("end", "step"))
+        script.sleep(10 - script.timeline.clock_ns / 1e9 % 10)
+        script.add(graph.Mark("begin", "save"))
+        script.wait(script.run([1], 1e-3))
+        script.sleep(5)
+        script.add(graph.Mark("end", "save"))
+        script.add(graph.Mark("begin", "slow save"))
+        script.add(graph.Mark("end", "slow save"))
+    struck = [event.start_ns / 1e9 for event in script.events if event.kind == "fault"]
+    assert struck == ([] if seconds is None else [pytest.approx(seconds, abs=0.01)])
