@@ -33,6 +33,8 @@ _SCHEMA = pa.schema(
         ("failed", pa.bool_()),
         ("hbm_bytes", pa.int64()),
         ("tenant", pa.int32()),
+        ("dispatch_ns", pa.int64()),
+        ("producers", pa.list_(pa.string())),
         ("program", pa.string()),
         ("model_flops", pa.float64()),
     ],
@@ -117,7 +119,7 @@ class EventTable:
         name = field.name
         values = [getattr(event, name) for event in self._events]
         if field.type == pa.int64():
-            return [min(value, _MAX_INT64) for value in values]
+            return [value and min(value, _MAX_INT64) for value in values]
         if field.type == pa.float64():  # Arrow refuses an int that a float would round
             return [None if value is None else float(value) for value in values]
         return values

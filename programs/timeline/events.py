@@ -40,6 +40,8 @@ class Event:
     failed: bool = False  # of a span that an exception ended
     hbm_bytes: int = 0  # on the fullest of the devices
     tenant: int = 0
+    dispatch_ns: int | None = None  # when the client asked for this program or transfer
+    producers: tuple[str, ...] = ()  # the programs whose results it takes
     program: str = ""  # the `Price.program_id` of what ran
     model_flops: float = 0  # `flops`, without recomputation
 
