@@ -109,7 +109,7 @@ def sum_seconds(inputs):
     def timed(axis):
         def total():
             x = jnp.full(2**20, jax.lax.axis_index(("dcn", "ici")), jnp.float32)
-            return jax.lax.psum(x, axis)[::2**18].reshape(1, 1, 4)
+            return jax.lax.psum(x, axis)[:: 2**18].reshape(1, 1, 4)
 
         add = jax.jit(jax.shard_map(total, mesh=mesh, in_specs=(), out_specs=P("dcn", "ici")))
         return elapsed(add)
