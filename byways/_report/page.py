@@ -31,7 +31,9 @@ def write_page(folder: Path) -> Path:
         raise ConfigError(describe_write_error(folder, ["report.html"], error)) from None
 
 
-def render_page(summary: Mapping[str, Any], events_parquet: IO[bytes]) -> bytes:
+def render_page(
+    summary: Mapping[str, Any], events_parquet: IO[bytes], programs_file: IO[bytes] | None = None
+) -> bytes:
     return _render(summary, pq.ParquetFile(events_parquet).read(COLUMNS))
 
 

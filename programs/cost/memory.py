@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,14 @@ from byways.programs.cost.ir import Port, Program, Tensor
 from byways.programs.cost.memory_layouts import Layouts
 from byways.programs.cost.memory_layouts import padded_bytes as padded_bytes
 from byways.programs.cost.memory_lifetimes import Lifetime, Walk
+from byways.programs.cost.memory_profile import (
+    HbmProfile,
+    LiveBuffers,
+    Role,
+    curve_of,
+    grouped,
+    name_of,
+)
 
 _LISTED_BUFFERS = 8
 _BORROWERS = 1024  # only so many of the largest temporaries look for room in a result, for speed
@@ -28,6 +36,11 @@ class Buffer:
     label: str  # its type and shape
     source: str  # where it comes from
 
+    def as_live(self, role: Role, name: str = "") -> LiveBuffers:
+        return LiveBuffers(
+            role=role, label=self.label, name=name, source=self.source, size_bytes=self.size_bytes
+        )
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -40,6 +53,9 @@ class Memory:
     host_argument_bytes: int
     host_result_bytes: int
     largest_temporaries: tuple[Buffer, ...]  # at the peak
+    argument_names: tuple[str, ...]
+    aliased_results: tuple[int, ...]  # the positions of those that `alias_bytes` counts
+    profile: HbmProfile
 
     @property
     def peak_bytes(self) -> int:
@@ -77,7 +93,7 @@ class _Room:
 class _Results:
     """Where a program's results lie."""
 
-    alias_bytes: int  # in donated arguments
+    aliased: list[int]  # the positions of those in donated arguments
     rooms: list[_Room]  # the others
     buffers: set[Lifetime]  # those that are a result's allocation, and so no temporaries
 
@@ -86,17 +102,17 @@ def _place_results(program: Program, plan: Plan, walk: Walk) -> _Results:
     donated = [port for port in program.arguments if port.donated and port.on_device]
     buffers = walk.program(plan, [port.tensor for port in donated])
     spare_sizes = Counter(_device_bytes([port]) for port in donated)
-    alias_bytes = 0
+    aliased = []
     rooms = []
     placed = set()
-    for port, tensor in zip(program.results, plan.block.results, strict=True):
+    for index, (port, tensor) in enumerate(zip(program.results, plan.block.results, strict=True)):
         size_bytes = _device_bytes([port])
         lifetime = buffers.get(tensor)
         if lifetime and not (port.on_device and walk.layouts.lies_as_result(tensor)):
             lifetime = None  # the last step copies it
         if spare_sizes[size_bytes]:
             spare_sizes[size_bytes] -= 1
-            alias_bytes += size_bytes
+            aliased.append(index)
             # A value that it overwrites was made while the donated argument still held the room.
             if lifetime and not lifetime.is_overwritten:
                 placed.add(lifetime)
@@ -106,25 +122,45 @@ def _place_results(program: Program, plan: Plan, walk: Walk) -> _Results:
         else:
             last_step = max(walk.steps - 1, 0)
             rooms.append(_Room(size_bytes=size_bytes, busy=_steps(last_step, walk.steps)))
-    return _Results(alias_bytes=alias_bytes, rooms=rooms, buffers=placed)
+    return _Results(aliased=aliased, rooms=rooms, buffers=placed)
 
 
 def _memory(program: Program, plan: Plan, chip: Chip, walk: Walk) -> Memory:
     results = _place_results(program, plan, walk)
     temporaries = [lifetime for lifetime in walk.lifetimes if lifetime not in results.buffers]
-    temporary_bytes, held = _peak(_without_borrowers(temporaries, results.rooms), walk.steps, chip)
+    in_hbm, held = _in_hbm(_without_borrowers(temporaries, results.rooms), walk.steps, chip)
+    temporary_bytes = int(in_hbm.max())
+    at_peak = [_buffer_in(lifetime).as_live("temporary", name_of(lifetime.op)) for lifetime in held]
     return Memory(
         argument_bytes=_device_bytes(program.arguments),
         result_bytes=_device_bytes(program.results),
-        alias_bytes=results.alias_bytes,
+        alias_bytes=_device_bytes(program.results[index] for index in results.aliased),
         temporary_bytes=temporary_bytes,
         host_argument_bytes=_host_bytes(program.arguments),
         host_result_bytes=_host_bytes(program.results),
-        largest_temporaries=largest(
-            replace(buffer_of(life.tensor, life.source), size_bytes=life.size_bytes)
-            for life in held
+        largest_temporaries=largest(map(_buffer_in, held)),
+        argument_names=tuple(port.name for port in program.arguments),
+        aliased_results=tuple(results.aliased),
+        profile=HbmProfile(
+            curve=curve_of(in_hbm, walk.ops),
+            buffers=grouped([*_port_buffers(program, set(results.aliased)), *at_peak]),
+            vmem_bytes=sum(lifetime.size_bytes for lifetime in held) - temporary_bytes,
         ),
     )
+
+
+def _buffer_in(lifetime: Lifetime) -> Buffer:
+    return replace(buffer_of(lifetime.tensor, lifetime.op.source), size_bytes=lifetime.size_bytes)
+
+
+def _port_buffers(program: Program, aliased: Collection[int]) -> Iterator[LiveBuffers]:
+    for port in program.arguments:
+        if port.on_device:
+            yield buffer_of(port.tensor, "").as_live("argument", port.name)
+    sources = {tensor: op.source for op in program.body.ops for tensor in op.outputs}
+    for index, (port, made) in enumerate(zip(program.results, program.body.results, strict=True)):
+        if port.on_device and index not in aliased:
+            yield buffer_of(port.tensor, sources.get(made, "")).as_live("result")
 
 
 def _steps(first: int, last: int) -> int:
@@ -147,8 +183,10 @@ def _without_borrowers(temporaries: Iterable[Lifetime], rooms: Iterable[_Room]) 
     return left + by_size[_BORROWERS:]
 
 
-def _peak(temporaries: Sequence[Lifetime], steps: int, chip: Chip) -> tuple[int, list[Lifetime]]:
-    """The most bytes in HBM at once, and the buffers there. VMEM takes some of the small ones."""
+def _in_hbm(
+    temporaries: Sequence[Lifetime], steps: int, chip: Chip
+) -> tuple[NDArray[np.int64], list[Lifetime]]:
+    """The bytes in HBM at each step, and the buffers at the peak. VMEM takes some small ones."""
     vmem_bytes = round(chip.vmem_bytes * VMEM_TEMPORARIES_SHARE)
     if chip.name in CHIPS_WITHOUT_SHARED_VMEM:
         vmem_bytes = 0
@@ -159,7 +197,7 @@ def _peak(temporaries: Sequence[Lifetime], steps: int, chip: Chip) -> tuple[int,
     held = [lifetime for lifetime in temporaries if lifetime.first <= step <= lifetime.last]
     if in_vmem[step] < vmem_bytes:
         held = [lifetime for lifetime in held if lifetime.size_bytes > vmem_bytes]
-    return int(in_hbm[step]), held
+    return in_hbm, held
 
 
 def _held_bytes(lifetimes: Iterable[Lifetime], steps: int) -> NDArray[np.int64]:

@@ -19,7 +19,7 @@ class Lifetime:
 
     tensor: Tensor  # the first value to lie in it
     size_bytes: int
-    source: str
+    op: Op  # that makes it
     first: int
     last: int
     is_overwritten: bool = False  # by a later value
@@ -36,8 +36,12 @@ class Walk:
         self.layouts = layouts
         self.on_host = on_host
         self.overlap = overlap
-        self.steps = 0
+        self.ops: list[Op] = []  # the main operation of each step so far
         self.lifetimes: list[Lifetime] = []
+
+    @property
+    def steps(self) -> int:
+        return len(self.ops)
 
     def program(self, plan: Plan, donated: Collection[Tensor]) -> dict[Tensor, Lifetime]:
         """Returns the buffer of each value of the outermost block that has one."""
@@ -58,9 +62,9 @@ class Walk:
             life for life in self.lifetimes[start:] if life.is_overwritten or life not in results
         ]
 
-    def allocate(self, tensor: Tensor, size_bytes: int, source: str) -> Lifetime:
+    def allocate(self, tensor: Tensor, size_bytes: int, op: Op) -> Lifetime:
         lifetime = Lifetime(
-            tensor=tensor, size_bytes=size_bytes, source=source, first=self.steps, last=self.steps
+            tensor=tensor, size_bytes=size_bytes, op=op, first=self.steps, last=self.steps
         )
         if tensor not in self.on_host:
             self.lifetimes.append(lifetime)
@@ -101,7 +105,7 @@ class _BlockWalk:
                 self._walk.inner(plan)
             for lifetime in held:
                 lifetime.last = self._walk.steps
-            self._walk.steps += 1
+            self._walk.ops.append(kernel.matmul or kernel.root)
         for tensor in self._plan.block.results:
             if tensor in self.buffers:
                 self.buffers[tensor].last = self._walk.steps - 1
@@ -120,7 +124,7 @@ class _BlockWalk:
         scratch = walk.layouts.scratch(kernel)
         read = [t for t in kernel.inputs if t not in casts]
         held = [self.buffers[tensor] for tensor in read if tensor in self.buffers]
-        held += [walk.allocate(tensor, size, root.source) for tensor, size in scratch.items()]
+        held += [walk.allocate(tensor, size, root) for tensor, size in scratch.items()]
         held += [self._narrow(stack, cast) for stack, cast in casts.items()]
         overwritten = _in_place(kernel, [t for t in read if self._can_overwrite(t, index)])
         if root.kind in ELEMENTWISE and root.outputs[0] in self._reduced:
@@ -129,7 +133,7 @@ class _BlockWalk:
             source = views.get(tensor) or overwritten.get(tensor)
             if source is None:
                 size_bytes = walk.layouts.size_bytes(tensor)
-                self.buffers[tensor] = walk.allocate(tensor, size_bytes, root.source)
+                self.buffers[tensor] = walk.allocate(tensor, size_bytes, root)
                 held.append(self.buffers[tensor])
             elif source in self.buffers:
                 self.buffers[tensor] = self.buffers[source]
@@ -148,7 +152,7 @@ class _BlockWalk:
         if stack not in self._narrowed:
             narrow = replace(stack, dtype=cast.outputs[0].dtype)
             size_bytes = padded_bytes(narrow.dtype, narrow.shape)
-            self._narrowed[stack] = self._walk.allocate(narrow, size_bytes, cast.source)
+            self._narrowed[stack] = self._walk.allocate(narrow, size_bytes, cast)
         return self._narrowed[stack]
 
     def _hide_transfers(self, starts: Sequence[int]) -> None:
