@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,16 +39,27 @@ class FleetOptions:
     out: Path | None = None
 
 
+OnPage = Callable[["JournalPage"], None]
+
+
 class RunningFleet:
     """Copies the controller's journal into the recorder, so results outlive the controller."""
 
-    def __init__(self, options: FleetOptions, actors: "Actors", recorder: "Recorder", address: str):
+    def __init__(
+        self,
+        options: FleetOptions,
+        actors: "Actors",
+        recorder: "Recorder",
+        address: str,
+        on_page: OnPage | None,
+    ) -> None:
         self.options = options
         self.actors = actors
         self.recorder = recorder
         self.address = address
         self.restart_cause: str | None = None  # set while the script must be started again
         self.error: str | None = None  # set once the real fleet has broken
+        self._on_page = on_page
         self._finishing = threading.Event()
         self._taking_page = threading.Lock()
         self._copier = threading.Thread(target=self._copy_journal, daemon=True)
@@ -95,6 +106,8 @@ class RunningFleet:
 
     def _add(self, page: "JournalPage") -> None:
         self.recorder.add(page)
+        if self._on_page is not None:
+            self._on_page(page)
         self.restart_cause = page.restart_cause
         if page.fleet_error:
             self._note_error(page.fleet_error)
@@ -105,7 +118,7 @@ class RunningFleet:
 
 @contextlib.contextmanager
 def running_fleet(
-    options: FleetOptions, serve_at: tuple[str, int] | None = None
+    options: FleetOptions, serve_at: tuple[str, int] | None = None, on_page: OnPage | None = None
 ) -> Iterator[RunningFleet]:
     """With a host and port to serve at, the fleet is shared among tenants."""
     config = options.config
@@ -140,7 +153,7 @@ def running_fleet(
         recorder.nodes = actors.nodes
         stack.enter_context(registered(address))
         _log.info("Fleet ready", wall_seconds=round(recorder.wall_seconds, 1))
-        yield RunningFleet(options, actors, recorder, address)
+        yield RunningFleet(options, actors, recorder, address, on_page)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import psutil
 import structlog
@@ -19,7 +19,7 @@ from rich.console import Console
 from byways._client.connection import Endpoint
 from byways._client.script import Launch, Script
 from byways._launcher import terminal
-from byways._launcher.fleet import FleetOptions, RunningFleet, running_fleet
+from byways._launcher.fleet import FleetOptions, OnPage, RunningFleet, running_fleet
 from byways._launcher.ray_runtime import end_processes, joining_environment
 from byways._launcher.working_folder import is_ray_job
 from byways._report.text import describe_run
@@ -30,6 +30,29 @@ _FORWARD_AFTER_WALL_SECONDS = 1  # a terminal's Ctrl-C has reached the script by
 _DISCONNECT_WALL_SECONDS = 5
 
 _log = structlog.get_logger()
+
+
+class ScriptProcess(Protocol):
+    """The part of `subprocess.Popen` that the launcher uses."""
+
+    pid: int
+    returncode: int | Any
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float) -> int: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+StartScript = Callable[[Launch, Mapping[str, str]], ScriptProcess]
+
+
+def _start_afresh(launch: Launch, environment: Mapping[str, str]) -> ScriptProcess:
+    assert launch.lifeline is not None
+    return subprocess.Popen(launch.command(), env=environment, pass_fds=[launch.lifeline])
 
 
 class _Signals:
@@ -76,22 +99,28 @@ class _Signals:
             raise KeyboardInterrupt
 
 
-def run(script: Script, options: FleetOptions) -> int:
-    """Returns the script's exit status."""
+def run(
+    script: Script,
+    options: FleetOptions,
+    *,
+    start_script: StartScript = _start_afresh,
+    on_page: OnPage | None = None,
+) -> int:
+    """Returns the script's exit status. Sweeps and hunts pass a quicker `start_script`."""
     environment = {**os.environ, "BYWAYS_SEED": str(options.config.seed)}  # before Ray changes it
     terminal.configure_logs(options.out)
     signals = _Signals()
     try:
         with (
             tempfile.TemporaryDirectory(prefix="byways-", ignore_cleanup_errors=True) as scratch,
-            running_fleet(options) as fleet,
+            running_fleet(options, on_page=on_page) as fleet,
         ):
             environment["BYWAYS_SCRATCH"] = scratch
             if not options.embedded:
                 environment |= joining_environment()
             signals.aborts = False
             signals.listen()  # Ray has replaced a handler
-            status = _run_with_restarts(script, fleet, environment, signals)
+            status = _run_with_restarts(script, start_script, fleet, environment, signals)
             if not signals.received:
                 fleet.call("wait_for_clients", _DISCONNECT_WALL_SECONDS)
             summary = fleet.finish(status, signals.drain_wall_seconds)
@@ -120,11 +149,15 @@ def _print_ending(summary: Mapping[str, Any], status: int) -> None:
 
 
 def _run_with_restarts(
-    script: Script, fleet: RunningFleet, environment: Mapping[str, str], signals: _Signals
+    script: Script,
+    start_script: StartScript,
+    fleet: RunningFleet,
+    environment: Mapping[str, str],
+    signals: _Signals,
 ) -> int:
     """Only the multi-controller baseline restarts a script."""
     for restarts in itertools.count():
-        status = _run_script(script, fleet, environment, signals)
+        status = _run_script(script, start_script, fleet, environment, signals)
         if fleet.restart_cause is None or signals.received:
             break
         if restarts == fleet.options.config.recovery.max_restarts:
@@ -140,7 +173,11 @@ def _run_with_restarts(
 
 
 def _run_script(
-    script: Script, fleet: RunningFleet, environment: Mapping[str, str], signals: _Signals
+    script: Script,
+    start_script: StartScript,
+    fleet: RunningFleet,
+    environment: Mapping[str, str],
+    signals: _Signals,
 ) -> int:
     chosen = fleet.options.config.fleet
     endpoint = Endpoint(
@@ -150,8 +187,7 @@ def _run_script(
         shapes_only=fleet.options.shapes_only,
     )
     lifeline, held_end = os.pipe()
-    command = Launch(endpoint=endpoint, script=script, lifeline=lifeline).command()
-    process = subprocess.Popen(command, env=environment, pass_fds=[lifeline])
+    process = start_script(Launch(endpoint=endpoint, script=script, lifeline=lifeline), environment)
     try:
         _watch(process, fleet, signals)
     finally:
@@ -164,7 +200,7 @@ def _run_script(
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
-def _watch(process: subprocess.Popen[bytes], fleet: RunningFleet, signals: _Signals) -> None:
+def _watch(process: ScriptProcess, fleet: RunningFleet, signals: _Signals) -> None:
     recorder = fleet.recorder
     is_forwarded = False
     with terminal.progress() as show:
@@ -183,7 +219,7 @@ def _watch(process: subprocess.Popen[bytes], fleet: RunningFleet, signals: _Sign
                     process.send_signal(signals.received[0])
 
 
-def _kill_with_children(process: subprocess.Popen[bytes]) -> None:
+def _kill_with_children(process: ScriptProcess) -> None:
     children = []
     if process.poll() is None:
         with contextlib.suppress(psutil.Error):
