@@ -44,7 +44,7 @@ def test_the_buffers_at_the_peak_add_up_to_it_and_name_their_lines():
 
 def test_a_long_program_gives_a_bounded_profile_that_keeps_the_peak():
     def long(arrays):
-        products = [jnp.outer(array, array) for array in arrays]
+        products = [jax.lax.sort(jnp.outer(array, array)) for array in arrays]
         return [(product @ product).sum() for product in products]
 
     vectors = [jax.ShapeDtypeStruct((4096 + 8 * i,), jnp.float32) for i in range(250)]
