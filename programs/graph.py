@@ -112,6 +112,8 @@ class GangPrice:
     hidden_traffic: Traffic | None = None  # starts with the program
     exposed_traffic: Traffic | None = None  # starts when all else is done
     flops: float = 0  # on each device
+    model_flops: float = 0  # the same, without recomputation
+    program_id: str = ""  # see `Price`
 
     @property
     def communicates(self) -> bool:

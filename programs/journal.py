@@ -32,7 +32,7 @@ class Compilation:
 
 @dataclass(frozen=True)
 class Repriced:
-    """A program whose cost depends on data has had its slowest run yet."""
+    """A program whose cost depends on data has had its slowest run yet, or a new schedule."""
 
     name: str
     price: Price
