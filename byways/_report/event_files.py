@@ -5,7 +5,7 @@ import io
 import json
 import math
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import IO, Any
 
 import pyarrow as pa
@@ -13,6 +13,9 @@ import pyarrow.parquet as pq
 
 from byways._report.ownership import TRACE_OPENING
 from byways.cluster.topology import Fleet
+from byways.programs.cost.price import Price
+from byways.programs.cost.schedule import Schedule
+from byways.programs.cost.unroll import Bar, unroll
 from byways.programs.timeline.events import Event
 
 _ROWS_PER_GROUP = 2048
@@ -52,7 +55,10 @@ _TRACKS = {
     "aborted": "XLA Modules",
     "fault": "Faults",
 }
-_DETAILS = ("ici_ns", "dcn_ns", "flops", "size_bytes")
+_DETAILS = ("ici_ns", "dcn_ns", "flops", "size_bytes", "program")
+_OPENED_RUNS = 3  # the first of each program, which show their operations
+_MOST_BARS_IN_A_RUN = 5000
+_MOST_BARS = 100_000
 
 
 class Spool(io.RawIOBase):
@@ -171,11 +177,18 @@ class Trace:
         self._file = gzip.open(self.spool, "wt", compresslevel=3)  # noqa: SIM115
         self._lanes: dict[tuple[int, str], _Lanes] = defaultdict(_Lanes)
         self._threads: dict[tuple[int, str, int], int] = {}  # by process, track and lane
+        self._schedules: dict[str, Schedule] = {}  # of the programs that have runs left to open
+        self._opened_runs: Counter[str] = Counter()
+        self._bars = 0
         client = _naming("process", _CLIENT_PROCESS, 0, "Client (simulated time)")
         self._file.write(TRACE_OPENING + json.dumps(client))
         for index in range(fleet.slices):
             name = f"Slice {index}: {fleet.shape.name} (simulated time)"
             self._write(_naming("process", _slice_process(index), 0, name))
+
+    def add_program(self, price: Price) -> None:
+        if self._bars < _MOST_BARS and self._opened_runs[price.program_id] < _OPENED_RUNS:
+            self._schedules[price.program_id] = price.schedule
 
     def add(self, event: Event) -> None:
         entry = {"name": event.name, "ts": event.start_ns / 1000}
@@ -188,15 +201,41 @@ class Trace:
         entry |= {"ph": "X", "dur": (event.end_ns - event.start_ns) / 1000, "cat": event.kind}
         entry["args"] = details | json.loads(event.labels or "{}", parse_constant=str)
         for process in [_slice_process(index) for index in event.slices] or [_CLIENT_PROCESS]:
-            self._write({**entry, "pid": process, "tid": self._thread(process, event)})
+            self._write({**entry, "pid": process, "tid": self._event_thread(process, event)})
+        if event.kind == "compute" and event.program in self._schedules:
+            self._open(event, self._schedules[event.program])
 
     def complete(self) -> None:
         self._file.write("\n]}\n")
         self._file.close()
 
-    def _thread(self, process: int, event: Event) -> int:
+    def _open(self, run: Event, schedule: Schedule) -> None:
+        """Draws a run's operations on its first slice, since they are the same on the others."""
+        process = _slice_process(run.slices[0])
+        duration_ns = run.end_ns - run.start_ns
+        core = self._thread(process, "XLA Ops", run.start_ns, run.end_ns)  # loops nest in one lane
+        bars = unroll(schedule, _MOST_BARS_IN_A_RUN, duration_ns, run.ici_ns, run.dcn_ns)
+        for bar in sorted(bars, key=lambda bar: bar.start_ns):
+            start_ns = run.start_ns + round(bar.start_ns)
+            end_ns = run.start_ns + round(bar.end_ns)
+            thread = core
+            if not bar.is_on_core:
+                thread = self._thread(process, "Async XLA Ops", start_ns, end_ns)
+            times = {"ph": "X", "ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
+            self._write({**_bar_entry(bar), **times, "pid": process, "tid": thread})
+        self._bars += len(bars)
+        self._opened_runs[run.program] += 1
+        if self._opened_runs[run.program] == _OPENED_RUNS:
+            del self._schedules[run.program]
+        if self._bars >= _MOST_BARS:
+            self._schedules.clear()
+
+    def _event_thread(self, process: int, event: Event) -> int:
         track = _TRACKS.get(event.kind, event.name.partition(" ")[0] if event.slices else "Waits")
-        lane = self._lanes[process, track].take(event.start_ns, event.end_ns)
+        return self._thread(process, track, event.start_ns, event.end_ns)
+
+    def _thread(self, process: int, track: str, start_ns: int, end_ns: int) -> int:
+        lane = self._lanes[process, track].take(start_ns, end_ns)
         if (process, track, lane) not in self._threads:
             thread = _FIRST_THREAD + len(self._threads)
             self._threads[process, track, lane] = thread
@@ -205,6 +244,22 @@ class Trace:
 
     def _write(self, entry: dict[str, Any]) -> None:
         self._file.write(",\n" + json.dumps(entry))
+
+
+def _bar_entry(bar: Bar) -> dict[str, Any]:
+    op = bar.operation
+    details = {
+        "category": op.category,
+        "scope": op.scope,
+        "source": op.source,
+        "shapes": op.shapes,
+        "bound": op.bound,
+        "flops": op.flops * bar.runs,
+        "hbm_bytes": op.hbm_bytes * bar.runs,
+        "link_bytes": op.link_bytes * bar.runs,
+    }
+    known = {name: value for name, value in details.items() if value}
+    return {"name": bar.name, "cat": "operation", "args": known}
 
 
 def _slice_process(index: int) -> int:

@@ -14,9 +14,11 @@ from pathlib import Path
 MARKER = ".byways.json"
 LOG = "log.jsonl"
 RAY_LOG = "ray.log"
-RESULTS = ("summary.json", "events.parquet", "trace.json.gz", "report.html")
+PROGRAMS = "programs.jsonl.gz"
+RESULTS = ("summary.json", "events.parquet", "trace.json.gz", PROGRAMS, "report.html")
 RUN_FILES = (*RESULTS, LOG, RAY_LOG)
 TRACE_OPENING = '{"otherData": {"schema": 1, "clock": "simulated"}, "traceEvents": [\n'
+PROGRAMS_OPENING = '{"byways": "programs", "schema": '
 
 _HEAD_BYTES = 4096
 _TAIL_BYTES = 2**20
@@ -126,7 +128,9 @@ _RECOGNISERS: dict[str, Callable[[Path], bool]] = {
     "summary.json": _opens_with(rb'{\s*"schema": \d+,\s*"fleet": "[^"]*",\s*"exit_status":'),
     "events.parquet": lambda path: b"byways.clock" in _tail(path),
     "trace.json.gz": lambda path: _unzipped_head(path).startswith(TRACE_OPENING.encode()),
+    PROGRAMS: lambda path: _unzipped_head(path).startswith(PROGRAMS_OPENING.encode()),
     "report.html": _opens_with(rb"(?i)<!doctype html>.*<title>Byways"),
     "compare.json": _opens_with(rb'{\s*"schema": \d+,\s*"cases": \[(\],\s*"failed"|\s*{\s*"case")'),
+    "hunt.json": _opens_with(rb'{\s*"schema": \d+,\s*"schedules": \d+,\s*"failures":'),
     "compare.html": lambda path: b"Share waiting on links" in _tail(path),
 }

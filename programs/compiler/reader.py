@@ -2,6 +2,7 @@
 
 import math
 import re
+import urllib.parse
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -68,6 +69,7 @@ class _Reader:
         self._devices *= modules.integer(module.operation, "mhlo.num_replicas", 1)
         self._types: dict[Any, tuple[str, tuple[int, ...]]] = {}
         self._sources: dict[Any, str] = {}
+        self._caller = ""  # the name of the call that is being inlined, and then a slash
         self._transposes: dict[Tensor, Op] = {}  # by their results
         self._seen: dict[Any, tuple[Tensor, ...]] = {}  # the results of this block's operations
 
@@ -153,7 +155,7 @@ class _Reader:
             name = attributes["name"].value
         if name in ("func.call", "stablehlo.composite"):
             callee = attributes["callee" if name == "func.call" else "decomposition"].value
-            return self._inline(self._symbols[callee].regions[0].blocks[0], inputs, {}, ops)
+            return self._inline_call(op, callee, inputs, ops)
         outputs = tuple(map(self._tensor, op.results.types, modules.result_shardings(op)))
         if name in ("sdy.manual_computation", "sdy.named_computation"):
             return self._inline_region(op, inputs, outputs, scope, ops)
@@ -161,7 +163,7 @@ class _Reader:
             read = self._plain_op(op, name.partition(".")[2], inputs, outputs, scope)
             key = None if read.blocks or read.kind == "custom_call" else (inputs, _settings(op))
         except Exception:  # the price then lists it, as it does any call that it does not know
-            read = Op("custom_call", inputs, outputs, {"target": name}, source=self._source(op))
+            read = Op("custom_call", inputs, outputs, {"target": name})
             key = None
         if read.kind == "transpose" and (original := self._undone(read)) is not None:
             return (original,)
@@ -169,8 +171,21 @@ class _Reader:
             if key in self._seen:
                 return self._seen[key]
             self._seen[key] = read.outputs
-        ops.append(read)
+        located = self._located(op)
+        name_stack, _, _ = (self._caller + modules.full_name(located.location)).rpartition("/")
+        ops.append(replace(read, source=self._source(located), scope=name_stack))
         return read.outputs
+
+    def _inline_call(
+        self, call: Any, callee: str, inputs: tuple[Tensor, ...], ops: list[Op]
+    ) -> tuple[Tensor, ...]:
+        outer_caller = self._caller
+        if name := modules.full_name(call.location):
+            self._caller += f"{name}/"
+        try:
+            return self._inline(self._symbols[callee].regions[0].blocks[0], inputs, {}, ops)
+        finally:
+            self._caller = outer_caller
 
     def _undone(self, transpose: Op) -> Tensor | None:
         """Notes a transpose. If it undoes an earlier one, returns the value before both."""
@@ -212,10 +227,10 @@ class _Reader:
             attributes["f32_passes"] = f32_passes(op)
             attributes["has_algorithm"] = "algorithm" in op.attributes
         elif kind == "reduce" and len(outputs) == 1 and _keeps_size(inputs[0], outputs[0]):
-            return Op("reshape", inputs[:1], outputs, source=self._source(op))
+            return Op("reshape", inputs[:1], outputs)
         elif kind == "dot_general":
             kind = "reduce" if attributes["contracting"] else "multiply"
-        return Op(kind, inputs, outputs, attributes, blocks, source=self._source(op))
+        return Op(kind, inputs, outputs, attributes, blocks)
 
     def _inline_region(
         self,
@@ -312,12 +327,23 @@ class _Reader:
         location = op.location
         if location not in self._sources:
             match = _FILE_LINE.search(str(location))
-            self._sources[location] = f"{match[1]}:{match[2]}" if match else ""
-        if not self._sources[location] and op.operation.name.startswith("sdy."):
-            # A collective on an argument may have that argument's name for its location.
-            readers = (use.owner for result in op.results for use in result.uses)
-            return next(map(self._source, readers), "")
+            self._sources[location] = f"{_unescaped(match[1])}:{match[2]}" if match else ""
         return self._sources[location]
+
+    def _located(self, op: Any) -> Any:
+        """`op`, or its first reader if it is a collective located only by an argument's name."""
+        if self._source(op) or not op.operation.name.startswith("sdy."):
+            return op
+        readers = (use.owner for result in op.results for use in result.uses)
+        return next(map(self._located, readers), op)
+
+
+def _unescaped(text: str) -> str:
+    """MLIR prints a quote, and each byte that is not ASCII, as a backslash and two hex digits."""
+    quoted = re.sub(
+        r"\\(\\|(?=[0-9A-F]{2}))", lambda match: match[1] or "%", text.replace("%", "%25")
+    )
+    return urllib.parse.unquote(quoted)
 
 
 def _settings(op: Any) -> tuple[Any, ...]:

@@ -227,7 +227,7 @@ class Collectives:
             return _price_permute(self._permute_traffic(op), links), "permute"
         group = self._footprint(op)
         route = ("ici", tuple(line.axis for line in group.lines))
-        return _Collective(op.kind, _size_bytes(op), group, links).price(), route
+        return _Collective(op.kind, moved_bytes(op), group, links).price(), route
 
     def _footprint(self, op: Op) -> Footprint:
         """Shardy's collectives name mesh axes, and those in `shard_map` list their groups."""
@@ -251,7 +251,7 @@ class Collectives:
         return Traffic(self._ids[sources], self._ids[targets], size_bytes)
 
 
-def _size_bytes(op: Op) -> float:
+def moved_bytes(op: Op) -> float:
     """The larger of one device's input and output."""
     if op.kind == "halo":
         return float(op.attributes["size_bytes"])

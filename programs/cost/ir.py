@@ -68,9 +68,9 @@ class Tensor:
 class Op:
     """One operation of the program.
 
-    `kind` is its StableHLO or Shardy name with no dialect, and `source` is the user's line.
-    `attributes` has those that `compiler.reader` keeps. The blocks of a `while` are its condition
-    and its body, and those of a conditional are its branches.
+    `kind` is its StableHLO or Shardy name with no dialect, `source` is the user's line, and
+    `scope` is JAX's name stack. `attributes` has those that `compiler.reader` keeps. The blocks of
+    a `while` are its condition and its body, and those of a conditional are its branches.
     """
 
     kind: str
@@ -79,6 +79,7 @@ class Op:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     blocks: tuple["Block", ...] = ()
     source: str = ""
+    scope: str = ""
 
     @property
     def name(self) -> str:

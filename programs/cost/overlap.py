@@ -62,18 +62,61 @@ def prefetch(stages: list[list[Stage]], trips: float, limit_seconds: float) -> f
     return total_seconds
 
 
-def waits_of(plan: Plan, stages: list[list[Stage]], trips: float, limit_seconds: float) -> Waits:
-    """The waits in all `trips` of a block. A loop's transfers overlap the neighbouring trips."""
+@dataclass(frozen=True)
+class Playing:
+    """How all the trips of a block went. Kernels go by their positions in its plan."""
+
+    waits: Waits
+    blame: dict[Medium, dict[int, float]]  # in proportion to each kernel's part in `waits`
+    first_trip_ends: dict[int, float]  # in seconds, in the order in which the kernels ended
+
+
+def play(plan: Plan, stages: list[list[Stage]], trips: float, limit_seconds: float) -> Playing:
+    """A loop's transfers overlap the neighbouring trips."""
     played = min(math.ceil(trips), _PLAYED_TRIPS)
     weights = {played: 1.0}
     if further_trips := trips - played:  # negative for a mean between two whole numbers
         weights = {played: 1 + further_trips, played - 1: -further_trips}
     waits: Waits = defaultdict(float)
+    blame: dict[Medium, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    first_trip_ends: dict[int, float] = {}
     for played_trips, weight in weights.items():
         scheduler = _ListScheduler(_unroll(plan, stages, played_trips), limit_seconds)
         for medium, seconds in scheduler.run().items():
             waits[medium] += seconds * weight
-    # What one medium seems to win is only a wait that the extra trip blamed on another.
+        for (medium, kernel), seconds in scheduler.kernel_waits.items():
+            blame[medium][kernel] += seconds * weight
+        first_trip_ends = first_trip_ends or scheduler.first_trip_ends
+    return Playing(waits=_net_waits(waits), blame=blame, first_trip_ends=first_trip_ends)
+
+
+def exposures(
+    stages: list[list[Stage]], playing: Playing, interference: Waits, trips: float
+) -> list[Waits]:
+    """Shares out what the core loses in a block among its kernels, for the mean trip."""
+    exposed: list[Waits] = [defaultdict(float) for _ in stages]
+
+    def share_out(medium: Medium, seconds: float, weights: dict[int, float]) -> None:
+        positive = {kernel: weight for kernel, weight in weights.items() if weight > 0}
+        total_weight = sum(positive.values())
+        for kernel, weight in positive.items():
+            exposed[kernel][medium] += seconds / trips * weight / total_weight
+
+    for medium, seconds in playing.waits.items():
+        share_out(medium, seconds, playing.blame[medium])
+    for medium, seconds in interference.items():
+        hidden_seconds = {
+            kernel: stage.seconds - exposed[kernel][medium]
+            for kernel, own in enumerate(stages)
+            for stage in own
+            if stage.medium == medium and stage.resource is not None
+        }
+        share_out(medium, seconds, hidden_seconds)
+    return exposed
+
+
+def _net_waits(waits: Waits) -> Waits:
+    """What one medium seems to win is only a wait that the extra trip blamed on another."""
     net_seconds = max(sum(waits.values()), 0)
     lost_seconds = sum(max(seconds, 0) for seconds in waits.values())
     if not lost_seconds:
@@ -90,18 +133,22 @@ class _Node:
     stage: Stage
     after: tuple[int, ...]  # positions in the list of nodes
     urgent: bool  # a transfer waits for it, so it goes before other compute
+    kernel: int
+    ends_first_run: bool  # of its kernel
 
 
 def _unroll(plan: Plan, stages: list[list[Stage]], trips: int) -> list[_Node]:
     sent = _sent_tensors(plan, stages)
     nodes: list[_Node] = []
     producers: dict[Tensor, int] = {}
-    for _ in range(trips):
-        for kernel, own in zip(plan.kernels, stages, strict=True):
+    for trip in range(trips):
+        for position, (kernel, own) in enumerate(zip(plan.kernels, stages, strict=True)):
             after = tuple({producers[tensor] for tensor in kernel.inputs if tensor in producers})
             feeds_transfer = not sent.isdisjoint(kernel.root.outputs)
             for stage in own:
-                nodes.append(_Node(stage, after, urgent=feeds_transfer and stage.resource == CORE))
+                urgent = feeds_transfer and stage.resource == CORE
+                ends_first_run = trip == 0 and stage is own[-1]
+                nodes.append(_Node(stage, after, urgent, position, ends_first_run))
                 after = (len(nodes) - 1,)
             producers.update(dict.fromkeys(kernel.root.outputs, len(nodes) - 1))
         carried = zip(plan.block.arguments, plan.block.results, strict=False)
@@ -137,8 +184,10 @@ class _ListScheduler:
         self._busy: set[Hashable] = set()
         self._now_seconds = 0.0
         self._idle_seconds = 0.0  # of the core, that no prefetch has used yet
-        self._last_waited_for: Medium | None = None
+        self._last_waited_for: tuple[Medium, int] | None = None  # and whose transfer it was
         self._waits: Waits = defaultdict(float)
+        self.kernel_waits: dict[tuple[Medium, int], float] = defaultdict(float)
+        self.first_trip_ends: dict[int, float] = {}
 
     def run(self) -> Waits:
         """Returns the core's waits, less what prefetching during them wins back."""
@@ -177,18 +226,26 @@ class _ListScheduler:
             saved = min(self._idle_seconds, stage.prefetch_seconds)
             if self._last_waited_for is not None:
                 self._idle_seconds -= saved
-                self._waits[self._last_waited_for] -= saved
+                self._add_wait(self._last_waited_for, -saved)
             heapq.heappush(self._running, (self._now_seconds + stage.seconds - saved, index))
 
     def _finish_next(self) -> int:
         end_seconds, index = heapq.heappop(self._running)
-        stage = self._nodes[index].stage
+        node = self._nodes[index]
+        stage = node.stage
+        if node.ends_first_run:
+            self.first_trip_ends[node.kernel] = end_seconds
         if stage.medium is not None and CORE not in self._busy and end_seconds > self._now_seconds:
             is_behind_bytes = stage.medium == "dcn_latency" and "dcn" in self._busy
-            self._last_waited_for = "dcn" if is_behind_bytes else stage.medium
-            self._waits[self._last_waited_for] += end_seconds - self._now_seconds
+            self._last_waited_for = ("dcn" if is_behind_bytes else stage.medium, node.kernel)
+            self._add_wait(self._last_waited_for, end_seconds - self._now_seconds)
             idle_seconds = self._idle_seconds + end_seconds - self._now_seconds
             self._idle_seconds = min(idle_seconds, self._prefetch_limit_seconds)
         self._now_seconds = end_seconds
         self._busy.discard(stage.resource)
         return index
+
+    def _add_wait(self, waited_for: tuple[Medium, int], seconds: float) -> None:
+        medium, _ = waited_for
+        self._waits[medium] += seconds
+        self.kernel_waits[waited_for] += seconds

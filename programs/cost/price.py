@@ -1,8 +1,10 @@
 """Prices a program: kernels on the core, with collectives and offloads overlapping them."""
 
+import hashlib
 import math
+import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 
 import numpy as np
@@ -16,7 +18,7 @@ from byways.cluster.calibration import (
 )
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
-from byways.programs.cost import loops
+from byways.programs.cost import loops, scheduling
 from byways.programs.cost.collectives import Collectives
 from byways.programs.cost.fused import Fused
 from byways.programs.cost.fusion import Kernel, Plan
@@ -24,9 +26,22 @@ from byways.programs.cost.ground import outside_ground
 from byways.programs.cost.ir import Op, Program, describe
 from byways.programs.cost.kinds import COLLECTIVES, FREE, GENERATORS, OFFLOADS, UPDATES
 from byways.programs.cost.memory import Memory
-from byways.programs.cost.overlap import CORE, FREE_STAGE, Medium, Stage, prefetch, waits_of
+from byways.programs.cost.overlap import (
+    CORE,
+    FREE_STAGE,
+    Medium,
+    Playing,
+    Stage,
+    Waits,
+    exposures,
+    play,
+    prefetch,
+)
+from byways.programs.cost.schedule import Operation, Schedule, Split, is_recomputed
 from byways.programs.cost.work import is_modelled
 from byways.programs.graph import GangPrice
+
+_ID_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,27 @@ class Price:
     assumed: tuple[str, ...]  # what it could not know from the program
     # Seconds of the run, by the name of what lies outside the measured ground. The most first.
     seconds_outside: tuple[tuple[str, float], ...] = ()
+    schedule: Schedule = field(default_factory=Schedule)
+
+    @property
+    def model_flops(self) -> float:
+        """`flops`, without what `jax.checkpoint` computes a second time."""
+        return self.gang.model_flops
+
+    @property
+    def program_id(self) -> str:
+        """Tells programs of one name apart. It is a hash of the schedule, and empty with none."""
+        return self.gang.program_id
+
+    @property
+    def split(self) -> Split:
+        return Split(
+            mxu_seconds=self.mxu_seconds,
+            memory_seconds=self.memory_seconds,
+            ici_seconds=self.ici_seconds,
+            dcn_seconds=self.dcn_seconds,
+            host_seconds=self.host_seconds,
+        )
 
     @property
     def seconds(self) -> float:
@@ -85,11 +121,14 @@ class _Totals:
     dcn_busy_seconds: float = 0.0
     # The work done.
     flops: float = 0.0
+    model_flops: float = 0.0
     hbm_bytes: float = 0.0
     dcn_bytes: float = 0.0
     # By an operation's kind and source.
     op_seconds: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     seconds_outside: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    # A block's operations in one trip, or the loop itself. `add` leaves these alone.
+    operations: list[Operation] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
@@ -103,6 +142,13 @@ class _Totals:
             self.op_seconds[op] += seconds * times
         for name, seconds in other.seconds_outside.items():
             self.seconds_outside[name] += seconds * times
+
+    def add_transfers(self, *losses: Waits) -> None:
+        for lost in losses:
+            self.ici_seconds += lost.get("ici", 0)
+            self.dcn_wait_seconds += lost.get("dcn", 0)
+            self.dcn_stall_seconds += lost.get("dcn_latency", 0)
+            self.host_seconds += lost.get("host", 0)
 
 
 _AMOUNTS = [amount.name for amount in fields(_Totals) if amount.type is float]
@@ -118,19 +164,29 @@ def price_program(
     chip = links.fleet.chip
     collectives = Collectives(devices, links.fleet)
     try:
-        return price_fused(Fused(program, chip), collectives, links, counts)
+        return price_fused(Fused(program, chip), collectives, links, counts, with_schedule=True)
     except Exception as error:  # a gap in the model must not stop a program that can run
-        return price_fused(Fused(program.without_body(error), chip), collectives, links)
+        opaque = Fused(program.without_body(error), chip)
+        return price_fused(opaque, collectives, links, with_schedule=True)
 
 
 def price_fused(
-    fused: Fused, collectives: Collectives, links: Links, counts: Mapping[int, int] | None = None
+    fused: Fused,
+    collectives: Collectives,
+    links: Links,
+    counts: Mapping[int, int] | None = None,
+    *,
+    with_schedule: bool = False,
 ) -> Price:
     """As `price_program`, for a caller that prices one program at many rates."""
-    pricer = _Pricer(fused, collectives, links, counts)
+    pricer = _Pricer(fused, collectives, links, counts, with_schedule=with_schedule)
     total = pricer.block(fused.plan, outer={})
-    total.dcn_stall_seconds += _skew_seconds(total, pricer.slices)
+    skew_seconds = _skew_seconds(total, pricer.slices)
+    total.dcn_stall_seconds += skew_seconds
     total.host_seconds += LAUNCH_SECONDS
+    schedule = Schedule()
+    if with_schedule:
+        schedule = scheduling.finished(total.operations, LAUNCH_SECONDS, skew_seconds)
     exposed_share = 0.0
     if total.dcn_busy_seconds:
         exposed_share = min(max(total.dcn_wait_seconds / total.dcn_busy_seconds, 0), 1)
@@ -146,13 +202,28 @@ def price_fused(
         dcn_stall_seconds=total.dcn_stall_seconds,
         flops=total.flops,
         hbm_bytes=total.hbm_bytes,
-        gang=_gang_price(total, exposed_share, collectives.devices, links),
+        gang=_gang_price(
+            total, exposed_share, collectives.devices, links, _program_id(fused, schedule)
+        ),
         memory=fused.memory,
         ops=tuple(sorted(ops, key=lambda op: -op.seconds)),
         unpriced=(*fused.program.caveats, *dict.fromkeys(pricer.unpriced)),
         assumed=tuple(dict.fromkeys(pricer.assumed)),
         seconds_outside=tuple(sorted(total.seconds_outside.items(), key=lambda item: -item[1])),
+        schedule=schedule,
     )
+
+
+def _program_id(fused: Fused, schedule: Schedule) -> str:
+    """Leaves out the folders of source files, so that moving a script changes no event."""
+    if not schedule.operations:
+        return ""
+    digest = hashlib.sha256(ascii((fused.program.name, fused.memory.peak_bytes)).encode())
+    for op in schedule.leaves():
+        amounts = f"{op.count:.9g} {op.seconds:.9g} {op.exposed_seconds:.9g}"
+        place = (op.scope, os.path.basename(op.source))
+        digest.update(ascii((op.name, op.shapes, amounts, place)).encode())
+    return digest.hexdigest()[:_ID_DIGITS]
 
 
 def _skew_seconds(total: _Totals, slices: int) -> float:
@@ -161,7 +232,9 @@ def _skew_seconds(total: _Totals, slices: int) -> float:
     return own_seconds * SLICE_SKEW * math.log2(slices)
 
 
-def _gang_price(total: _Totals, exposed_share: float, devices: Devices, links: Links) -> GangPrice:
+def _gang_price(
+    total: _Totals, exposed_share: float, devices: Devices, links: Links, program_id: str
+) -> GangPrice:
     """In a run, DCN bytes are flows: those that compute hides, and then those that it waits for."""
     return GangPrice(
         compute_seconds=total.mxu_seconds + total.memory_seconds + total.host_seconds,
@@ -171,6 +244,8 @@ def _gang_price(total: _Totals, exposed_share: float, devices: Devices, links: L
         hidden_traffic=_ring(devices, links, total.dcn_bytes * (1 - exposed_share)),
         exposed_traffic=_ring(devices, links, total.dcn_bytes * exposed_share),
         flops=total.flops,
+        model_flops=total.model_flops,
+        program_id=program_id,
     )
 
 
@@ -190,8 +265,16 @@ class _Pricer:
     """
 
     def __init__(
-        self, fused: Fused, collectives: Collectives, links: Links, counts: Mapping[int, int] | None
+        self,
+        fused: Fused,
+        collectives: Collectives,
+        links: Links,
+        counts: Mapping[int, int] | None,
+        *,
+        with_schedule: bool,
     ) -> None:
+        self._with_schedule = with_schedule
+        self._control: dict[Kernel, list[Operation]] = {}  # of each loop and conditional
         self._counts = counts
         self._fused = fused
         self._collectives = collectives
@@ -213,29 +296,43 @@ class _Pricer:
         one_trip.memory_seconds -= prefetch(stages, trips, self._prefetch_limit_seconds)
         total = _Totals()
         total.add(one_trip, trips)
-        self._add_transfers(plan, stages, trips, one_trip.seconds * trips, total)
+        playing = Playing(waits={}, blame={}, first_trip_ends=dict.fromkeys(range(len(stages)), 0))
+        interference: Waits = {}
+        if trips and any(own[0].medium is not None for own in stages):
+            playing = play(plan, stages, trips, self._prefetch_limit_seconds)
+            interference = self._interference(
+                stages, playing.waits, trips, one_trip.seconds * trips
+            )
+            total.add_transfers(playing.waits, interference)
+        if trips and self._with_schedule:
+            exposed = exposures(stages, playing, interference, trips)
+            total.operations = scheduling.in_played_order(
+                (operation, end)
+                for index, end in playing.first_trip_ends.items()
+                for operation in self._operations(
+                    plan.kernels[index], stages[index], exposed[index]
+                )
+            )
         return total
 
-    def _add_transfers(
-        self,
-        plan: Plan,
-        stages: list[list[Stage]],
-        trips: float,
-        core_seconds: float,
-        total: _Totals,
-    ) -> None:
-        """Adds the time that the core loses to the block's transfers."""
+    def _operations(
+        self, kernel: Kernel, stages: list[Stage], exposed: Waits
+    ) -> Iterable[Operation]:
+        if kernel in self._control:
+            return self._control[kernel]
+        if stages[0].medium is not None:
+            return [scheduling.transfer_operation(kernel.root, stages, exposed)]
+        if stages[0].seconds:
+            return [scheduling.compute_operation(self._fused, kernel, stages[0].seconds)]
+        return []
+
+    def _interference(
+        self, stages: list[list[Stage]], waits: Waits, trips: float, core_seconds: float
+    ) -> Waits:
+        """Even a hidden transfer takes cycles and HBM bandwidth from the core."""
         transfers = [stage for own in stages for stage in own if stage.medium is not None]
-        if not transfers or trips == 0:
-            return
-        waits = waits_of(plan, stages, trips, self._prefetch_limit_seconds)
-        total.ici_seconds += waits.get("ici", 0)
-        total.dcn_wait_seconds += waits.get("dcn", 0)
-        total.dcn_stall_seconds += waits.get("dcn_latency", 0)
-        total.host_seconds += waits.get("host", 0)
 
         def interference_seconds(medium: Medium, overlap: float) -> float:
-            """Even a hidden transfer takes cycles and HBM bandwidth from the core."""
             moving = (s for s in transfers if s.medium == medium and s.resource is not None)
             busy_seconds = trips * sum(stage.seconds for stage in moving)
             hidden_seconds = min(max(busy_seconds - waits.get(medium, 0), 0), core_seconds)
@@ -243,8 +340,10 @@ class _Pricer:
 
         overlap = self._chip.tuning.overlap
         offload_overlap = OFFLOAD_OVERLAP.get(self._chip.name, overlap)
-        total.ici_seconds += interference_seconds("ici", overlap)
-        total.host_seconds += interference_seconds("host", offload_overlap)
+        return {
+            "ici": interference_seconds("ici", overlap),
+            "host": interference_seconds("host", offload_overlap),
+        }
 
     def _stages(
         self, kernel: Kernel, plan: Plan, known: loops.Known, total: _Totals
@@ -267,6 +366,7 @@ class _Pricer:
                 else self._conditional(kernel, known)
             )
             total.add(inner)
+            self._control[kernel] = inner.operations
             return [Stage(resource=CORE, seconds=inner.seconds)]
         if root.kind in COLLECTIVES:
             stages = self._collective(root, total)
@@ -301,8 +401,12 @@ class _Pricer:
         count = self._trips(kernel.root, known)
         inside = loops.invariants(kernel.root, known)
         total = _Totals()
+        body = []
         for plan in kernel.plans:
-            total.add(self.block(plan, inside, count))
+            block = self.block(plan, inside, count)
+            total.add(block)
+            body += block.operations
+        total.operations = scheduling.control_operations(kernel.root, body, count)
         return total
 
     def _conditional(self, kernel: Kernel, known: loops.Known) -> _Totals:
@@ -311,11 +415,16 @@ class _Pricer:
             total = _Totals()
             for branch, share in zip(branches, shares, strict=True):
                 total.add(branch, share)
+                total.operations += scheduling.control_operations(
+                    kernel.root, branch.operations, share
+                )
             return total
         branches.sort(key=lambda branch: branch.seconds)
         if branches[-1].seconds > branches[0].seconds:
             self.assumed.append(_at(kernel.root, "a conditional takes its slowest branch"))
-        return branches[-1]
+        slowest = branches[-1]
+        slowest.operations = scheduling.control_operations(kernel.root, slowest.operations, 1)
+        return slowest
 
     def _collective(self, op: Op, total: _Totals) -> list[Stage]:
         """Latency holds no link, so small collectives that are independent pay it together."""
@@ -392,6 +501,8 @@ class _Pricer:
         total.mxu_seconds += mxu_seconds
         total.memory_seconds += seconds - mxu_seconds
         total.flops += work.flops
+        if not is_recomputed(main.scope):
+            total.model_flops += work.flops
         total.hbm_bytes += work.hbm_bytes
         total.op_seconds[main.kind, main.source] += seconds
         if work.padded_flops:

@@ -125,8 +125,12 @@ def _reduce_scatter(total: Op, cut: Op) -> list[Op]:
     sliced = replace(result)
 
     def along(axes: tuple[Axis, ...], kind: str, operand: Tensor, output: Tensor) -> Op:
-        return Op(
-            kind if axes else "view", (operand,), (output,), {"axes": axes}, source=total.source
+        return replace(
+            total,
+            kind=kind if axes else "view",
+            inputs=(operand,),
+            outputs=(output,),
+            attributes={"axes": axes},
         )
 
     return [
@@ -174,7 +178,14 @@ def _with_halos(op: Op) -> Iterator[Op]:
                     "axes": axes,
                     "size_bytes": tensor.size_bytes * rows / tensor.shape[dim],
                 }
-                yield Op("halo", (tensor,), (inputs[index],), attributes, source=op.source)
+                yield Op(
+                    "halo",
+                    (tensor,),
+                    (inputs[index],),
+                    attributes,
+                    source=op.source,
+                    scope=op.scope,
+                )
     yield replace(op, inputs=tuple(inputs))
 
 

@@ -29,6 +29,7 @@ from byways.programs.cost.kinds import (
 from byways.programs.cost.linalg import LINEAR_ALGEBRA, solve_of
 from byways.programs.cost.mxu import is_ragged_gradient, matmul_of, ragged_passes
 from byways.programs.cost.pallas_time import Pipeline
+from byways.programs.cost.schedule import Bound
 
 _HIGHEST_PASSES = 6  # the precision at which XLA expands linear algebra
 _MODELLED = FUSIBLE | MATMULS | REDUCTIONS | UPDATES | {"copy", "gather", "rng_bit_generator"}
@@ -72,6 +73,20 @@ class Work:
         ramp_seconds = RAMP_BYTES / chip.device_hbm_bytes_per_second
         serial_seconds = min(compute_seconds, memory_seconds, ramp_seconds)
         return max(compute_seconds, memory_seconds) + serial_seconds + exposed_seconds
+
+    def bound(self, chip: Chip) -> Bound:
+        """The unit that it keeps busy for longest."""
+        seconds: dict[Bound, float] = {
+            "mxu": self.mxu_seconds(chip),
+            "memory": self.hbm_bytes / chip.device_hbm_bytes_per_second,
+        }
+        if self.pipeline is not None:
+            seconds["vector"] = self.pipeline.seconds(chip) - max(seconds.values())
+        else:
+            only_vector = Work(vector_ops=self.vector_ops, columns=self.columns)
+            only_memory = replace(self, padded_flops=0, vector_ops=0, columns=0)
+            seconds |= {"vector": only_vector.seconds(chip), "memory": only_memory.seconds(chip)}
+        return max(seconds, key=seconds.__getitem__)
 
 
 def is_modelled(op: Op) -> bool:

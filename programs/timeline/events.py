@@ -44,6 +44,7 @@ class Event:
     producers: tuple[str, ...] = ()  # the programs whose results it takes
     program: str = ""  # the `Price.program_id` of what ran
     model_flops: float = 0  # `flops`, without recomputation
+    device_ids: tuple[int, ...] = ()  # for profiles; `events.parquet` has only their counts
 
 
 def nanoseconds(seconds: float) -> int:
