@@ -9,6 +9,7 @@ from jaxlib import _jax
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
+from byways.programs.compiler import locations
 from byways.programs.cost.ir import Axis, Sharding
 
 _SHARDY_PASSES = (
@@ -61,7 +62,7 @@ def _inline_calls(symbols: Any, name: str, done: set[str]) -> None:
             _inline_calls(symbols, callee, done)
         copy = symbols[callee].operation.clone(ir.InsertionPoint(call))
         block = copy.regions[0].blocks[0]
-        _name_within(copy, call)
+        locations.move_within(all_operations(copy), call)
         for argument, operand in zip(block.arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
         *body, terminator = block.operations
@@ -71,30 +72,6 @@ def _inline_calls(symbols: Any, name: str, done: set[str]) -> None:
             result.replace_all_uses_with(value)
         call.erase()
         copy.erase()
-
-
-def _name_within(function: Any, call: Any) -> None:
-    """A function's names start afresh, since many calls may share it. This joins them to one's."""
-    if not (outer := full_name(call.location)):
-        return
-    for op in all_operations(function):
-        if name := full_name(op.location):
-            op.location = ir.Location.name(f"{outer}/{name}", op.location)
-
-
-def full_name(location: Any) -> str:
-    """JAX's name stack for an operation, and then its primitive, as in `jit(f)/mlp/tanh`."""
-    while True:
-        if isinstance(location, ir.FusedLoc) and location.locations:
-            location = location.locations[0]
-        elif isinstance(location, ir.CallSiteLoc):
-            location = location.callee
-        elif not isinstance(location, ir.NameLoc):
-            return ""
-        elif location.name_str.endswith(":"):  # the primitive alone, around the name
-            location = location.child_loc
-        else:
-            return str(location.name_str)
 
 
 def all_operations(root: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import urllib.parse
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from byways.cluster.errors import UnsupportedError
-from byways.programs.compiler import modules, mosaic, pallas_branches
+from byways.programs.compiler import locations, modules, mosaic, pallas_branches
 from byways.programs.compiler.cpu_matmuls import f32_passes, uses_mxu
 from byways.programs.cost.ir import Axis, Block, Op, Port, Program, Tensor, groups_along
 from byways.programs.cost.kinds import HAND_SCHEDULED, MATMULS
@@ -41,7 +40,6 @@ _MARKERS = ("LayoutConstraint", "Sharding", "xla_metadata")  # custom calls that
 _ARGUMENT_NAME = re.compile(r'loc\("([^"]*)"\)')
 _FRONTEND = "mhlo.frontend_attributes"
 _LAYOUT = re.compile(r'"\{([\d,]+)')
-_FILE_LINE = re.compile(r'"([^"]+)":(\d+):\d+')
 
 _Scope = dict[Any, Tensor]  # by MLIR value
 
@@ -68,8 +66,7 @@ class _Reader:
         self._devices = modules.integer(module.operation, "mhlo.num_partitions", 1)
         self._devices *= modules.integer(module.operation, "mhlo.num_replicas", 1)
         self._types: dict[Any, tuple[str, tuple[int, ...]]] = {}
-        self._sources: dict[Any, str] = {}
-        self._caller = ""  # the name of the call that is being inlined, and then a slash
+        self._caller = locations.Origin()  # of the call that is being inlined
         self._transposes: dict[Tensor, Op] = {}  # by their results
         self._seen: dict[Any, tuple[Tensor, ...]] = {}  # the results of this block's operations
 
@@ -171,17 +168,15 @@ class _Reader:
             if key in self._seen:
                 return self._seen[key]
             self._seen[key] = read.outputs
-        located = self._located(op)
-        name_stack, _, _ = (self._caller + modules.full_name(located.location)).rpartition("/")
-        ops.append(replace(read, source=self._source(located), scope=name_stack))
+        origin = locations.origin(_located(op).location).within(self._caller)
+        ops.append(replace(read, source=origin.source, scope=origin.scope))
         return read.outputs
 
     def _inline_call(
         self, call: Any, callee: str, inputs: tuple[Tensor, ...], ops: list[Op]
     ) -> tuple[Tensor, ...]:
         outer_caller = self._caller
-        if name := modules.full_name(call.location):
-            self._caller += f"{name}/"
+        self._caller = locations.origin(call.location).within(outer_caller)
         try:
             return self._inline(self._symbols[callee].regions[0].blocks[0], inputs, {}, ops)
         finally:
@@ -323,27 +318,13 @@ class _Reader:
         by_axes = stablehlo.ReplicaGroupMeshAxesAttr(attribute)
         return groups_along(self._named_axes(str(by_axes.axes), by_axes.mesh), self._devices)
 
-    def _source(self, op: Any) -> str:
-        location = op.location
-        if location not in self._sources:
-            match = _FILE_LINE.search(str(location))
-            self._sources[location] = f"{_unescaped(match[1])}:{match[2]}" if match else ""
-        return self._sources[location]
 
-    def _located(self, op: Any) -> Any:
-        """`op`, or its first reader if it is a collective located only by an argument's name."""
-        if self._source(op) or not op.operation.name.startswith("sdy."):
-            return op
-        readers = (use.owner for result in op.results for use in result.uses)
-        return next(map(self._located, readers), op)
-
-
-def _unescaped(text: str) -> str:
-    """MLIR prints a quote, and each byte that is not ASCII, as a backslash and two hex digits."""
-    quoted = re.sub(
-        r"\\(\\|(?=[0-9A-F]{2}))", lambda match: match[1] or "%", text.replace("%", "%25")
-    )
-    return urllib.parse.unquote(quoted)
+def _located(op: Any) -> Any:
+    """`op`, or its first reader if it is a collective located only by an argument's name."""
+    if not op.operation.name.startswith("sdy.") or locations.origin(op.location).source:
+        return op
+    readers = (use.owner for result in op.results for use in result.uses)
+    return next(map(_located, readers), op)
 
 
 def _settings(op: Any) -> tuple[Any, ...]:

@@ -172,6 +172,17 @@ def test_programs_of_one_name_differ_in_their_ids(training):
     assert training.program_id != training_price(layers=7).program_id
 
 
+@pytest.mark.parametrize("spec", [None, P("x")])
+def test_an_operation_in_one_of_jaxs_functions_has_the_line_that_called_it(spec):
+    mesh = byways.abstract_mesh("v5e-4", ici={"x": 4})
+    x = jax.ShapeDtypeStruct(
+        (ROWS, WIDTH), jnp.float32, sharding=spec and NamedSharding(mesh, spec)
+    )
+    leaves = price_of(lambda x: jnp.sort(x) + 1, x).schedule.leaves()
+    [sort] = [op for op in leaves if op.category == "sort"]
+    assert sort.source.startswith(f"{__file__}:")
+
+
 def test_a_source_file_keeps_its_name():
     path = '/tmp/caf\xe9 %41\\"/model.py'
     function = eval(compile("lambda x: x @ x", path, "eval"))
