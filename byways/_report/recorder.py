@@ -17,11 +17,13 @@ from byways._report.compiles import Compiles
 from byways._report.event_files import EventTable, Trace
 from byways._report.goodput import Goodput
 from byways._report.page import render_page
+from byways._report.program_file import ProgramFile
 from byways._report.summary import SCHEMA, FaultLog, Totals, diagnose
 from byways.cluster.config.schema import Config
 from byways.programs import journal
 from byways.programs.cost.capacity import Verdict
 from byways.programs.cost.libtpu_flags import ignored_flags
+from byways.programs.cost.price import Price
 from byways.programs.timeline.events import Event
 
 
@@ -83,8 +85,10 @@ class Recorder:
                 self._add_event(_encodable_event(entry))
             case journal.Compilation():
                 self._compiles.add(dataclasses.replace(entry, name=_encodable(entry.name)))
+                self._add_program(entry)
             case journal.Repriced():
                 self._compiles.add_price(_encodable(entry.name), entry.price)
+                self._add_program(entry)
             case journal.HbmWarning():
                 self._hbm_warnings.setdefault((entry.name, entry.verdict), entry.reason)
             case journal.Unpriced():
@@ -106,6 +110,10 @@ class Recorder:
                 structlog.get_logger().info(entry.text)
             case _:
                 assert_never(entry)
+
+    def _add_program(self, entry: journal.Compilation | journal.Repriced) -> None:
+        if self._files is not None:
+            self._files.add_program(_encodable(entry.name), entry.price)
 
     def _add_event(self, event: Event) -> None:
         if event.kind == "compute":
@@ -158,14 +166,20 @@ class _ResultFiles:
     def __init__(self, out: Path, config: Config) -> None:
         self._out = out
         self._table = EventTable()
-        self._streams: list[EventTable | Trace] = [self._table, Trace(config.hardware)]
+        self._trace = Trace(config.hardware)
+        self._programs = ProgramFile()
+        self._streams = (self._table, self._trace, self._programs)
         self._errors: dict[str, OSError] = {}
         with contextlib.suppress(OSError):  # `write` reports a folder that cannot be written to
             folder.remove_results(out)
 
     def add(self, event: Event) -> None:
-        for stream in self._streams:
-            stream.add(event)
+        self._table.add(event)
+        self._trace.add(event)
+
+    def add_program(self, name: str, price: Price) -> None:
+        self._programs.add(name, price)
+        self._trace.add_program(price)
 
     def write(self, summary: dict[str, Any]) -> str | None:
         """Returns what went wrong. The slow page comes last, in case this process is killed."""
@@ -175,7 +189,8 @@ class _ResultFiles:
             if stream.spool.error is None:
                 self._place(stream.name, stream.spool.rewound())
         if self._table.spool.error is None:
-            self._place("report.html", render_page(summary, self._table.spool.rewound()))
+            programs = None if self._programs.spool.error else self._programs.spool.rewound()
+            self._place("report.html", render_page(summary, self._table.spool.rewound(), programs))
         for stream in self._streams:
             stream.spool.close()
         return self._describe_errors()

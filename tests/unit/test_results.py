@@ -26,7 +26,7 @@ from byways.programs.timeline.events import Event
 
 S = 10**9
 CONFIG = Config(fleet={"tpu": "v5e-1", "slices": 2})
-RESULTS = ["summary.json", "events.parquet", "trace.json.gz", "report.html"]
+RESULTS = ["summary.json", "programs.jsonl.gz", "events.parquet", "trace.json.gz", "report.html"]
 WORK = Event("compute", "train", 0, S, (0,), (1,))
 PRICE = Price(
     **{field.name: 0 for field in fields(Price)}
@@ -240,7 +240,7 @@ def test_times_past_int64(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("room_bytes", "written"), [(0, []), (20_000, RESULTS[:1]), (10**6, RESULTS[:3])]
+    ("room_bytes", "written"), [(0, []), (20_000, RESULTS[:2]), (10**6, RESULTS[:4])]
 )
 def test_a_full_disk_leaves_whole_files_and_a_plain_message(tmp_path, room_bytes, written):
     recorder = start(tmp_path)
