@@ -16,6 +16,7 @@ from byways._report import folder
 from byways._report.compiles import Compiles
 from byways._report.event_files import EventTable, Trace
 from byways._report.goodput import Goodput
+from byways._report.hbm_peaks import HbmPeaks
 from byways._report.page import render_page
 from byways._report.program_file import ProgramFile
 from byways._report.summary import SCHEMA, FaultLog, Totals, diagnose
@@ -23,6 +24,7 @@ from byways.cluster.config.schema import Config
 from byways.programs import journal
 from byways.programs.cost.capacity import Verdict
 from byways.programs.cost.libtpu_flags import ignored_flags
+from byways.programs.cost.memory_profile import HbmPeak
 from byways.programs.cost.price import Price
 from byways.programs.timeline.events import Event
 
@@ -49,6 +51,7 @@ class Recorder:
         self._compiles = Compiles()
         self._faults = FaultLog(config.faults)
         self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
+        self._hbm_peaks = HbmPeaks()
         self._would_fail: dict[journal.WouldFail, None] = {}
         self._exact_matmuls: dict[str, None] = {}  # by source line
         self._hbm_peak_bytes = (0,) * config.fleet.slices
@@ -91,6 +94,8 @@ class Recorder:
                 self._add_program(entry)
             case journal.HbmWarning():
                 self._hbm_warnings.setdefault((entry.name, entry.verdict), entry.reason)
+            case HbmPeak():
+                self._hbm_peaks.add(entry)
             case journal.Unpriced():
                 self._compiles.unpriced.add(entry.note)
             case journal.Assumed():
@@ -147,6 +152,7 @@ class Recorder:
                 {"verdict": verdict, "reason": reason}
                 for (_, verdict), reason in self._hbm_warnings.items()
             ],
+            "hbm_peaks": self._hbm_peaks.summary(),
             "would_fail_on_tpu": [
                 {"program": entry.program, **dataclasses.asdict(entry.refusal)}
                 for entry in self._would_fail

@@ -93,7 +93,8 @@ def _differences_from_tpus(summary: Mapping[str, Any]) -> Iterator[Text]:
 
 def _faults(summary: Mapping[str, Any]) -> Iterator[Text]:
     for row in summary["faults"][:_MAX_NOTES]:
-        yield Text(f"At {duration(row['start_seconds'])}, {row['effect']}: {row['fault']}")
+        detail = f" ({row['detail']})" if "detail" in row else ""
+        yield Text(f"At {duration(row['start_seconds'])}, {row['effect']}: {row['fault']}{detail}")
     if (more := len(summary["faults"]) - _MAX_NOTES) > 0:
         yield Text(f"{more} more faults struck; summary.json lists them.")
     for text in summary["unfired_faults"]:
