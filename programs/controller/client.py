@@ -73,6 +73,7 @@ class Client:
     def leave(self) -> None:
         """Its values, its slices and its real work that has not started are all given up."""
         self._has_left.set()
+        self.fleet.profiles.discard(self.number)
         self.fleet.placement.cancel(self.number)
         self.fleet.values.release_client(self.number)
         with self.fleet.failing_the_fleet():

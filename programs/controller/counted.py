@@ -1,7 +1,8 @@
 """Prices a run by the trips that its loops really made and the branches that it took."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from jaxlib.mlir import ir
@@ -16,6 +17,9 @@ from byways.programs.cost.collectives import Collectives
 from byways.programs.cost.fused import Fused
 from byways.programs.cost.ir import Program
 from byways.programs.cost.price import Price, price_fused
+
+_EXACT_SCHEDULES = 32  # past these, a run shares the schedule of one that is nearly as long
+_NEARLY = 0.02
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,29 @@ class CountedPrices:
         self._code = counted.code
         self._links = links
         self._collectives = Collectives(devices, links.fleet)
+        self._scheduled: dict[str, Price] = {}  # by program id
         self.price = lru_cache(maxsize=256)(self._price)
 
     def _price(self, counts: tuple[int, ...]) -> Price:
         """With no `counts`, a loop makes one trip and all branches are as likely."""
         by_slot: Mapping[int, int] = dict(enumerate(counts))
-        return price_fused(self._fused, self._collectives, self._links, counts=by_slot)
+        price = price_fused(
+            self._fused, self._collectives, self._links, by_slot, with_schedule=True
+        )
+        known = self._scheduled.get(price.program_id) or self._nearly_as_long(price)
+        if known is None:
+            self._scheduled[price.program_id] = price
+            return price
+        gang = replace(price.gang, program_id=known.program_id)
+        return replace(price, schedule=known.schedule, gang=gang)
+
+    def _nearly_as_long(self, price: Price) -> Price | None:
+        if len(self._scheduled) < _EXACT_SCHEDULES:
+            return None
+        nearest = min(
+            self._scheduled.values(), key=lambda other: abs(other.seconds - price.seconds)
+        )
+        return nearest if math.isclose(nearest.seconds, price.seconds, rel_tol=_NEARLY) else None
 
     @cached_property
     def _fused(self) -> Fused:

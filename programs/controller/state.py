@@ -17,6 +17,7 @@ from byways.programs.controller.callbacks import CallbackChannel
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.hosts import HostAddress, Hosts
 from byways.programs.controller.placement import Placement
+from byways.programs.controller.profiles import Profiles
 from byways.programs.controller.tenancy import ManyTenants, OneScript, Tenancy
 from byways.programs.controller.values import ValueTable
 from byways.programs.graph import Answer, Failure
@@ -47,6 +48,7 @@ class FleetState:
         self._entries: list[journal.Entry] = []
         self._has_news = asyncio.Event()
         self._answers: set[asyncio.Future[Answer]] = set()
+        self.profiles = Profiles(config.hardware)
         self.hosts = Hosts(config.controller.max_batch_nodes)
         self.placement = Placement(config.host_map, self.hosts)
         self.values = ValueTable(config.hardware, self.placement.drop)
@@ -133,6 +135,7 @@ class FleetState:
 
     def record(self, entry: journal.Entry) -> None:
         self._entries.append(entry)
+        self.profiles.add(entry)
         if not isinstance(entry, Event) or entry.kind in ("metric", "fault"):
             self._has_news.set()
 

@@ -30,7 +30,12 @@ _FIX = "install a jaxlib that Byways supports: pip install 'jax>=0.10.1,<0.13'"
 @cache
 def message_type(name: str) -> Any:
     """`name` is relative to the package `xla`."""
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"xla.{name}"))
+    return described_type(_ROOTS, f"xla.{name}")
+
+
+def described_type(files: tuple[str, ...], full_name: str) -> Any:
+    """Any type that jaxlib describes in `files`, or in those that they import."""
+    return message_factory.GetMessageClass(_pool(files).FindMessageTypeByName(full_name))
 
 
 def parse(name: str, data: bytes) -> Message:
@@ -38,7 +43,7 @@ def parse(name: str, data: bytes) -> Message:
 
 
 @cache
-def _pool() -> Any:
+def _pool(roots: tuple[str, ...]) -> Any:
     pool = descriptor_pool.DescriptorPool()
     loaded = set()
 
@@ -51,7 +56,7 @@ def _pool() -> Any:
             pool.Add(descriptor)
 
     with _library().open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        for root in _ROOTS:
+        for root in roots:
             load(data, root)
     return pool
 

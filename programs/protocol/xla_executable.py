@@ -90,6 +90,7 @@ class XlaExecutable(Executable):
         )
         self._prices: CountedPrices | None = None
         self._slowest_seconds = analysis.reported_price.seconds
+        self._recorded_ids: set[str] = set()
         if analysis.counted and on_hosts:
             config = client.fleet.config
             links = Links(config.hardware, config.network)
@@ -153,8 +154,9 @@ class XlaExecutable(Executable):
         if self._request.is_on_cpu:
             return _NO_TIME
         price = await asyncio.to_thread(self._prices.price, counts)
-        if price.seconds > self._slowest_seconds:
-            self._slowest_seconds = price.seconds
+        if price.seconds > self._slowest_seconds or price.program_id not in self._recorded_ids:
+            self._slowest_seconds = max(price.seconds, self._slowest_seconds)
+            self._recorded_ids.add(price.program_id)
             self._client.fleet.record(journal.Repriced(self.name, price))
         return price.gang
 
