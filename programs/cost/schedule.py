@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 Bound = Literal["mxu", "vector", "memory", "ici", "dcn", "host"]
@@ -111,6 +112,7 @@ def is_recomputed(scope: str) -> bool:
     return _REMAT in scope
 
 
+@lru_cache(maxsize=4096)
 def module_path(scope: str) -> tuple[str, ...]:
     """The names that the user gave, without those of JAX's transformations and control flow."""
     names = []
