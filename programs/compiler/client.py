@@ -3,12 +3,15 @@
 Importing this module does not import `jax`, which reads its settings on import.
 """
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_PR_SET_TIMERSLACK = 29
+_TIMER_SLACK_NS = 5_000_000
 
 
 def hide_warnings() -> None:
@@ -30,13 +33,25 @@ def hide_errors() -> None:
 
 
 def connect(target: str, timeout_wall_seconds: int, initialization_data: dict[str, Any]) -> Any:
+    """Call it on a thread of its own, whose timers it leaves imprecise."""
     from jaxlib import _ifrt_proxy, xla_client  # noqa: F401  (xla_client registers the types)
 
     os.environ["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"  # Byways has no others
     options = _ifrt_proxy.ClientConnectionOptions()
     options.connection_timeout_in_seconds = timeout_wall_seconds
     options.initialization_data = initialization_data
+    _relax_timers()
     return _ifrt_proxy.get_client(target, options)
+
+
+def _relax_timers() -> None:
+    """Of this thread, and of those that it starts.
+
+    One of the client's wakes every 50 us to send pending deletions, which takes a tenth of a core.
+    They go before the next request in any case, so nothing changes if it sleeps longer.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NS), 0, 0, 0)
 
 
 def array_class() -> Any:

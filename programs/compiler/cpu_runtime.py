@@ -42,6 +42,11 @@ class _Gang:
     devices: list[Any]
     sharding: Any  # manual, since under a replicated one JAX would copy shard 0 to every device
 
+    def join(self, shards: list[Any]) -> Any:
+        return xla_client.ArrayImpl(
+            shards[0].aval, self.sharding, shards, committed=True, _skip_checks=True
+        )
+
 
 def _make_gang(size: int) -> _Gang:
     # Collectives block XLA's worker threads, and it aborts the process if it runs out of them.
@@ -79,19 +84,10 @@ class CpuDevices:
 class _DeviceShards(Mapping[int, NDArray[Any]]):
     """A result that stays on its virtual devices, so that the next program takes it as it is."""
 
-    def __init__(self, gang: _Gang, buffers: list[Any]) -> None:
+    def __init__(self, gang: _Gang, array: Any) -> None:
         self.gang = gang
-        self._buffers = buffers
+        self.array = array
         self._views: dict[int, NDArray[Any]] = {}
-
-    @cached_property
-    def array(self) -> Any:
-        first = self._buffers[0]
-        if len(self._buffers) == 1:
-            return first
-        return xla_client.ArrayImpl(
-            first.aval, self.gang.sharding, self._buffers, committed=True, _skip_checks=True
-        )
 
     def __getitem__(self, position: int) -> NDArray[Any]:
         if position not in self._views:
@@ -99,10 +95,15 @@ class _DeviceShards(Mapping[int, NDArray[Any]]):
         return self._views[position]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self._buffers)))
+        return iter(range(len(self)))
 
     def __len__(self) -> int:
-        return len(self._buffers)
+        return len(self.gang.devices)
+
+    @cached_property
+    def _buffers(self) -> Sequence[Any]:
+        """Taking it apart costs more than a small program does, so that waits for a reader."""
+        return [self.array] if len(self) == 1 else self.array._arrays
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,7 @@ class CpuProgram:
         self._devices = xla_client.DeviceList(tuple(gang.devices))
         self._options = xla_client.CompileOptions.ParseFromString(source.options)
         self._stubs: CallbackStubs | None = None
+        self._result_handlers: list[Any] | None = None
         self._running = threading.Lock()
         key = ("executable", source.code, source.options, source.tpu_precision, _processor())
         if b"lapack_" in source.code:  # as from compute_on("device_host"); XLA would crash
@@ -190,10 +192,28 @@ class CpuProgram:
             arguments = [self._argument(shards) for shards in inputs]
             results = self._executable.execute_sharded(arguments, with_tokens=True)
             results.consume_token().block_until_ready()
-            outputs = results.disassemble_into_single_device_arrays()
+            outputs = self._whole_arrays(results)
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             raise TaskFailed(Failure("FAILED_PRECONDITION", _explain(error))) from None
-        return [_DeviceShards(self._gang, buffers) for buffers in outputs]
+        return [_DeviceShards(self._gang, array) for array in outputs]
+
+    def _whole_arrays(self, results: Any) -> list[Any]:
+        """One for each result, with a shard's shape. The first run shows what those are."""
+        if self._result_handlers is not None:
+            arrays: list[Any] = results.consume_with_handlers(self._result_handlers)
+            return arrays
+        outputs = results.disassemble_into_single_device_arrays()
+        is_single = len(self._devices) == 1
+        self._result_handlers = [
+            xla_client.array_result_handler(
+                shards[0].aval,
+                shards[0].sharding if is_single else self._gang.sharding,
+                committed=True,
+                _skip_checks=True,
+            )
+            for shards in outputs
+        ]
+        return [shards[0] if is_single else self._gang.join(shards) for shards in outputs]
 
     def _argument(self, shards: Shards) -> Any:
         gang = self._gang
