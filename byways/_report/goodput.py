@@ -1,169 +1,144 @@
 """Splits a run's simulated time into goodput and ml-goodput-measurement's kinds of badput.
 
-It goes by the script's spans. A step counts if it ended well and its tenant never ran it again.
+As there, a step that is kept is productive from its start to the next step's, less saves and the
+like. Here the devices' own time is known too, so a span costs nothing while a step's programs run.
 Where tenants share a fleet, a moment is goodput if it is goodput for any of them.
 """
 
-import itertools
-import json
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from byways.programs.timeline.events import Event
+from byways._report.activity import (
+    SAVES,
+    Activity,
+    TenantActivity,
+    Times,
+    covers,
+    rows_of,
+    without,
+)
+from byways._report.steps import Steps, TenantSteps
 
-_GOODPUT = "GOODPUT"
+GOODPUT = "GOODPUT"
 _RECOVERY = "INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION"
 _WASTED = "WASTED_PROGRESS_FROM_DISRUPTION"
-_BADPUT_OF_SPAN = {
-    "checkpoint": "UNPRODUCTIVE_CHECKPOINT_SAVE_TIME",
-    "snapshot": "UNPRODUCTIVE_CHECKPOINT_SAVE_TIME",
-    "restore": "UNPRODUCTIVE_CHECKPOINT_RESTORE_TIME",
-    "data": "DATA_LOADING_SYNC",
-    "scale_up": "ELASTIC_SCALE_UP",
-    "reinitialize": "ELASTIC_REINITIALIZATION",
+_STARTUP = "PROGRAM_STARTUP"
+_SLICE_DOWN = "ELASTIC_SLICE_DOWN"
+_SCALE_UP = "ELASTIC_SCALE_UP"
+_REINITIALIZATION = "ELASTIC_REINITIALIZATION"
+_PREP = "TRAINING_PREP"
+_SPANS_OF_BADPUT = {
+    "UNPRODUCTIVE_CHECKPOINT_SAVE_TIME": SAVES,
+    "UNPRODUCTIVE_CHECKPOINT_RESTORE_TIME": ("restore",),
+    "DATA_LOADING_SYNC": ("data",),
+    _SCALE_UP: ("scale_up",),
+    _REINITIALIZATION: ("reinitialize",),
+    _STARTUP: ("compile",),
 }
-_TENANT_BADPUT = (*dict.fromkeys(_BADPUT_OF_SPAN.values()), _WASTED)
-_BETWEEN_SPANS = ("ELASTIC_SLICE_DOWN", "TRAINING_PREP", "OTHER")
-_REPORTED_ORDER = (_RECOVERY, *_TENANT_BADPUT, _GOODPUT, *_BETWEEN_SPANS)
+_REPORTED_ORDER = (_RECOVERY, *_SPANS_OF_BADPUT, _WASTED, GOODPUT, _SLICE_DOWN, _PREP, "OTHER")
+_NO_SLICE_IN_USE = (_RECOVERY, _SLICE_DOWN, _SCALE_UP)
 
 
-class _Interval(NamedTuple):
-    start_ns: float
-    end_ns: float
+def goodput_summary(
+    activity: Activity, steps: Steps | None, slices: int, clock_ns: int
+) -> dict[str, Any] | None:
+    if steps is None or not clock_ns:
+        return None
+    claims = _claims(activity, steps, clock_ns)
+    in_use = [stretch for tenant in steps.tenants for stretch in _stretches(tenant, clock_ns)]
+    edges_ns = rows_of(*(rows for _, rows in claims), *(rows for _, rows in in_use))
+    edges_ns = np.unique(np.minimum(edges_ns, float(clock_ns)))
+    cells_ns = edges_ns[:-1]  # every interval is a set of whole cells, which start at these times
+    cell_seconds = np.diff(edges_ns) / 1e9
+
+    seconds = dict.fromkeys(_REPORTED_ORDER, 0.0)
+    is_unclaimed = np.ones(len(cells_ns), bool)
+    is_waiting = np.zeros(len(cells_ns), bool)
+    for kind, rows in claims:
+        is_claimed = is_unclaimed & covers(rows, cells_ns)
+        is_unclaimed &= ~is_claimed
+        seconds[kind] += float(cell_seconds[is_claimed].sum())
+        if kind in _NO_SLICE_IN_USE:
+            is_waiting |= is_claimed
+
+    up_seconds = 0.0
+    stepping_seconds = 0.0
+    for index in range(slices):
+        is_up = ~covers(activity.outages[index].rows(), cells_ns)
+        own = rows_of(*(rows for used, rows in in_use if index in used or not used))
+        up_seconds += float(cell_seconds[is_up].sum())
+        stepping_seconds += float(cell_seconds[is_up & ~is_waiting & covers(own, cells_ns)].sum())
+    elapsed_seconds = clock_ns / 1e9
+    return {
+        "fraction": seconds[GOODPUT] / elapsed_seconds,
+        "steps": sum(step.kept for step in steps.steps),
+        "seconds": seconds,
+        "stepping_slice_efficiency": stepping_seconds / slices / elapsed_seconds,
+        "available_slice_efficiency": up_seconds / slices / elapsed_seconds,
+    }
 
 
-@dataclass(frozen=True, slots=True)
-class _Step:
-    number: int
-    interval: _Interval
+def _claims(activity: Activity, steps: Steps, clock_ns: int) -> list[tuple[str, Times]]:
+    """Where claims overlap, the time goes to the one that comes first here."""
+    restarts = activity.restarts.rows()
+    by_tenant = [_tenant_claims(activity.tenants[own.tenant], own) for own in steps.tenants]
+    gaps = rows_of(*map(_gaps, steps.tenants))
+    first_step_ns = min(tenant.steps[0].start_ns for tenant in steps.tenants)
+    return [
+        (_RECOVERY, rows_of(restarts, activity.suspensions.rows())),
+        *((kind, rows_of(*(own[kind] for own in by_tenant))) for kind in by_tenant[0]),
+        (_SLICE_DOWN, activity.all_outages()),
+        (_PREP, rows_of(np.array([[0.0, first_step_ns]]), _holding(gaps, restarts[:, 0]))),
+        (_REINITIALIZATION, gaps),
+        ("OTHER", np.array([[0.0, clock_ns]])),
+    ]
 
 
-class _Progress:
-    """One tenant's steps that still count, and its badput."""
-
-    def __init__(self) -> None:
-        self.kept_steps: list[_Step] = []
-        self.badput: dict[str, list[_Interval]] = {kind: [] for kind in _TENANT_BADPUT}
-
-    def add_step(self, event: Event) -> None:
-        number = json.loads(event.labels or "{}").get("step")
-        if not isinstance(number, int):
-            number = self.kept_steps[-1].number + 1 if self.kept_steps else 0
-        while self.kept_steps and self.kept_steps[-1].number >= number:
-            self.badput[_WASTED].append(self.kept_steps.pop().interval)
-        interval = _Interval(event.start_ns, event.end_ns)
-        if event.failed:
-            self.badput[_WASTED].append(interval)
-        else:
-            self.kept_steps.append(_Step(number, interval))
-
-    def productive(self, clock_ns: int) -> list[_Interval]:
-        """The kept steps, less the badput within them, such as a checkpoint."""
-        steps = [step.interval for step in self.kept_steps]
-        badput = list(itertools.chain(*self.badput.values()))
-        grid = _Grid([*steps, *badput], clock_ns)
-        return grid.intervals(grid.covered(steps) & ~grid.covered(badput))
+def _tenant_claims(activity: TenantActivity, own: TenantSteps) -> dict[str, Times]:
+    intervals = _intervals(own)
+    kept = np.array([step.kept for step in own.steps])
+    spans = {kind: activity.spans(*names) for kind, names in _SPANS_OF_BADPUT.items()}
+    spans[_STARTUP] = rows_of(spans[_STARTUP], _start_up_excess(own))
+    badput = {kind: without(rows, own.working) for kind, rows in spans.items()}
+    productive = without(intervals[kept], rows_of(*badput.values()))
+    return {GOODPUT: productive, **badput, _WASTED: intervals[~kept]}
 
 
-class Goodput:
-    """Counts a run's steps, for both its step time and its goodput."""
-
-    def __init__(self, slices: int) -> None:
-        self._tenants: dict[int, _Progress] = defaultdict(_Progress)
-        self._recoveries: list[_Interval] = []
-        self._outages: list[list[_Interval]] = [[] for _ in range(slices)]
-        self._first_step_ns = math.inf
-        self._completed_steps = 0
-        self._completed_steps_ns = 0
-
-    def add(self, event: Event) -> None:
-        match event.kind, event.name:
-            case ("restart", _) | ("fault", "suspended"):
-                self._recoveries.append(_Interval(event.start_ns, event.end_ns))
-            case "fault", "slice lost":
-                end_ns = event.end_ns if json.loads(event.labels or "{}")["ends"] else math.inf
-                self._outages[event.slices[0]].append(_Interval(event.start_ns, end_ns))
-            case "span", "step":
-                self._add_step(event)
-            case "span", name if name in _BADPUT_OF_SPAN:
-                badput = self._tenants[event.tenant].badput[_BADPUT_OF_SPAN[name]]
-                badput.append(_Interval(event.start_ns, event.end_ns))
-
-    def _add_step(self, event: Event) -> None:
-        self._tenants[event.tenant].add_step(event)
-        self._first_step_ns = min(self._first_step_ns, event.start_ns)
-        if not event.failed:
-            self._completed_steps += 1
-            self._completed_steps_ns += event.end_ns - event.start_ns
-
-    @property
-    def mean_step_seconds(self) -> float | None:
-        """Of the steps that ended well, whether or not they were run again."""
-        if not self._completed_steps:
-            return None
-        return self._completed_steps_ns / self._completed_steps / 1e9
-
-    def summary(self, clock_ns: int) -> dict[str, Any] | None:
-        """None if the script marks no steps."""
-        if self._first_step_ns == math.inf or not clock_ns:
-            return None
-        intervals = self._intervals_by_precedence(clock_ns)
-        grid = _Grid(itertools.chain(*intervals.values()), clock_ns)
-        share_up = 1 - np.mean([grid.covered(outages) for outages in self._outages], axis=0)
-        cells = {}
-        unclaimed = np.ones_like(grid.seconds, dtype=bool)
-        for kind, own in intervals.items():
-            cells[kind] = unclaimed & grid.covered(own)
-            unclaimed &= ~cells[kind]
-        seconds = {kind: float(grid.seconds[cells[kind]].sum()) for kind in _REPORTED_ORDER}
-        up_seconds = grid.seconds * share_up
-        stepping_up_seconds = float(up_seconds[cells[_GOODPUT]].sum())
-        return {
-            "fraction": seconds[_GOODPUT] / (clock_ns / 1e9),
-            "steps": sum(len(tenant.kept_steps) for tenant in self._tenants.values()),
-            "seconds": seconds,
-            "stepping_slice_efficiency": stepping_up_seconds / max(seconds[_GOODPUT], 1e-12),
-            "available_slice_efficiency": float(up_seconds.sum()) / (clock_ns / 1e9),
-        }
-
-    def _intervals_by_precedence(self, clock_ns: int) -> dict[str, list[_Interval]]:
-        """Where intervals overlap, the time goes to the kind that comes first here."""
-        tenants = self._tenants.values()
-        return {
-            _RECOVERY: self._recoveries,
-            _GOODPUT: [part for tenant in tenants for part in tenant.productive(clock_ns)],
-            **{
-                kind: [part for tenant in tenants for part in tenant.badput[kind]]
-                for kind in _TENANT_BADPUT
-            },
-            "ELASTIC_SLICE_DOWN": list(itertools.chain(*self._outages)),
-            "TRAINING_PREP": [_Interval(0, self._first_step_ns)],
-            "OTHER": [_Interval(0, clock_ns)],
-        }
+def _intervals(own: TenantSteps) -> Times:
+    return np.array([(step.start_ns, step.end_ns) for step in own.steps], float)
 
 
-class _Grid:
-    """Cuts time into cells at each start and end, so that an interval is a set of whole cells."""
+def _start_up_excess(own: TenantSteps) -> Times:
+    """What each step of a start-up took beyond the median of the steps that follow it."""
+    excess = []
+    for stretch in np.split(np.arange(len(own.steps)), np.flatnonzero(own.resumed)[1:]):
+        early = [index for index in stretch if own.steps[index].unsteady == "start-up"]
+        later = [
+            index for index in stretch if own.steps[index].unsteady not in ("start-up", "failed")
+        ]
+        usual_seconds = np.median(own.seconds[later]) if later else np.inf
+        for index in early:
+            if (extra_ns := (own.seconds[index] - usual_seconds) * 1e9) >= 1:
+                excess.append((own.steps[index].start_ns, own.steps[index].start_ns + extra_ns))
+    return np.array(excess, float).reshape(-1, 2)
 
-    def __init__(self, intervals: Iterable[_Interval], clock_ns: int) -> None:
-        times_ns = np.fromiter(itertools.chain.from_iterable(intervals), float)
-        self._edges_ns = np.unique(np.minimum(times_ns, float(clock_ns)))
-        self.seconds = np.diff(self._edges_ns) / 1e9
 
-    def covered(self, intervals: Sequence[_Interval]) -> NDArray[np.bool_]:
-        """Whether each cell lies within one of `intervals`."""
-        times_ns = np.fromiter(itertools.chain.from_iterable(intervals), float)
-        started = np.searchsorted(np.sort(times_ns[0::2]), self._edges_ns[:-1], "right")
-        ended = np.searchsorted(np.sort(times_ns[1::2]), self._edges_ns[:-1], "right")
-        return np.asarray(started > ended)
+def _gaps(own: TenantSteps) -> Times:
+    """From the end of the last step before each disruption, to the start of the next."""
+    intervals = _intervals(own)
+    return np.column_stack([intervals[:-1, 1], intervals[1:, 0]])[own.resumed[1:]]
 
-    def intervals(self, cells: NDArray[np.bool_]) -> list[_Interval]:
-        starts_ns = self._edges_ns[:-1][cells].tolist()
-        ends_ns = self._edges_ns[1:][cells].tolist()
-        return list(map(_Interval, starts_ns, ends_ns))
+
+def _holding(gaps: Times, times_ns: Times) -> Times:
+    """The gaps that have one of these times within them, or at an edge."""
+    times_ns = np.sort(times_ns)
+    up_to_end = np.searchsorted(times_ns, gaps[:, 1], "right")
+    return np.asarray(gaps[up_to_end > np.searchsorted(times_ns, gaps[:, 0])])
+
+
+def _stretches(own: TenantSteps, clock_ns: int) -> list[tuple[frozenset[int], Times]]:
+    """The slices in use, and when. They are in use from the time that they are being prepared."""
+    ends_ns = [own.steps[index - 1].end_ns for index in np.flatnonzero(own.resumed)[1:]]
+    edges_ns = np.array([0, *ends_ns, clock_ns], float)
+    return [(used, edges_ns[None, index : index + 2]) for index, used in enumerate(own.slices)]

@@ -13,13 +13,16 @@ from typing import IO, Any, assert_never
 import structlog
 
 from byways._report import folder
+from byways._report.activity import Activity
 from byways._report.compiles import Compiles
+from byways._report.diagnosis import diagnose
 from byways._report.event_files import EventTable, Trace
-from byways._report.goodput import Goodput
+from byways._report.goodput import goodput_summary
 from byways._report.hbm_peaks import HbmPeaks
 from byways._report.page import render_page
 from byways._report.program_file import ProgramFile
-from byways._report.summary import SCHEMA, FaultLog, Totals, diagnose
+from byways._report.steps import Steps, steps_of
+from byways._report.summary import SCHEMA, FaultLog, Totals, step_summary
 from byways.cluster.config.schema import Config
 from byways.programs import journal
 from byways.programs.cost.capacity import Verdict
@@ -47,7 +50,7 @@ class Recorder:
         self._started_wall_seconds = time.monotonic()
         self._files = None if out is None else _ResultFiles(out, config)
         self._totals = Totals(config)
-        self._goodput = Goodput(config.fleet.slices)
+        self._activity = Activity()
         self._compiles = Compiles()
         self._faults = FaultLog(config.faults)
         self._hbm_warnings: dict[tuple[str, Verdict], str] = {}
@@ -76,7 +79,8 @@ class Recorder:
     def finish(self, exit_status: int | None, fleet_error: str | None) -> dict[str, Any]:
         """Returns the summary. The first call also writes the results."""
         with self._lock:
-            summary = self._summary(exit_status, fleet_error)
+            steps = steps_of(self._activity)
+            summary = self._summary(steps, exit_status, fleet_error)
             if self._files is not None:
                 self.write_error = self._files.write(summary)
                 self._files = None
@@ -126,12 +130,15 @@ class Recorder:
         elif event.kind == "fault":
             self._faults.add(event)
         self._totals.add(event)
-        self._goodput.add(event)
+        self._activity.add(event)
         if self._files is not None:
             self._files.add(event)
 
-    def _summary(self, exit_status: int | None, fleet_error: str | None) -> dict[str, Any]:
-        totals = self._totals.summary(self.clock_ns, self._goodput.mean_step_seconds)
+    def _summary(
+        self, steps: Steps | None, exit_status: int | None, fleet_error: str | None
+    ) -> dict[str, Any]:
+        fleet = self._config.hardware
+        totals = self._totals.summary(self.clock_ns)
         for index, row in enumerate(totals["slices"]):
             row["hbm_peak_bytes"] = self._hbm_peak_bytes[index]
             row["nodes"] = sorted(set(self.nodes[index]))
@@ -141,12 +148,13 @@ class Recorder:
             "exit_status": exit_status,
             "fleet_error": fleet_error,
             "wall_seconds": self.wall_seconds,
+            **step_summary(steps, fleet),
             **totals,
             "hbm_peak_bytes_range": list(self._hbm_peak_bytes_range),
             "hbm_capacity_bytes": self._config.hardware.chip.usable_hbm_bytes,
-            "goodput": self._goodput.summary(self.clock_ns),
+            "goodput": goodput_summary(self._activity, steps, fleet.slices, self.clock_ns),
             **self._faults.summary(),
-            **diagnose(totals, self._compiles),
+            **diagnose(totals, steps, self._compiles, fleet),
             "cache": self._compiles.cache_summary(),
             "hbm_warnings": [
                 {"verdict": verdict, "reason": reason}

@@ -1,22 +1,18 @@
-"""The parts of `summary.json`: totals of the events, the faults, and the run's bottleneck."""
+"""The parts of `summary.json`: totals of the events, the steps, and the faults."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from byways._report.compiles import Compiles
-from byways.cluster.calibration import TIME_UNCERTAINTY
+from byways._report.steps import Steps, TenantSteps
 from byways.cluster.config.schema import Config
-from byways.programs.cost import ranges
-from byways.programs.cost.explain import bottleneck, explanation
+from byways.cluster.topology import Fleet
 from byways.programs.timeline.events import Event, fault_row
 
 SCHEMA = 1
-
-_MANY_COMPILES = 4
-_MOSTLY_IDLE = 0.5
 
 
 @dataclass
@@ -72,14 +68,13 @@ class Totals:
             for index, devices in zip(event.slices, event.devices, strict=True):
                 self._busy_device_ns[index] += duration_ns * devices
 
-    def summary(self, clock_ns: int, mean_step_seconds: float | None) -> dict[str, Any]:
+    def summary(self, clock_ns: int) -> dict[str, Any]:
         available_ns = max(clock_ns, 1) * self._fleet.shape.devices
         chips = self._fleet.slices * self._fleet.shape.chips
         seconds = clock_ns / 1e9
         flops = sum(total.flops for total in self._totals["compute"].values())
         return {
             "simulated_seconds": seconds,
-            "step_seconds": self._step_seconds(seconds, mean_step_seconds),
             "mfu": flops / (chips * self._fleet.chip.bf16_flops_per_second * seconds or 1),
             "waiting_fraction": self._stalled_device_ns / (sum(self._busy_device_ns) or 1),
             "usd": chips * self._usd_per_chip_hour * seconds / 3600,
@@ -93,12 +88,6 @@ class Totals:
             ],
             "metrics": dict(self._metrics),
         }
-
-    def _step_seconds(self, seconds: float, mean_step_seconds: float | None) -> float | None:
-        """The mean of the step spans, or else the time for each run of the costliest program."""
-        if mean_step_seconds is not None:
-            return mean_step_seconds
-        return next((seconds / row["runs"] for row in self._rows("compute")), None)
 
     def _rows(self, *kinds: str) -> list[dict[str, Any]]:
         rows = [total.row(name) for kind in kinds for name, total in self._totals[kind].items()]
@@ -135,62 +124,61 @@ class FaultLog:
         }
 
 
-def diagnose(totals: Mapping[str, Any], compiles: Compiles) -> dict[str, Any]:
-    """Explains a run from its totals and its programs' prices."""
+def step_summary(steps: Steps | None, fleet: Fleet) -> dict[str, Any]:
+    """The headline figures are those of the tenant that used the devices most."""
+    if steps is None:
+        return {"step_seconds": None, "steady_mfu": None, "steps": None}
+    main = steps.main
+    tenants = [
+        {"tenant": own.tenant, "count": len(own.steps), "step_seconds": own.step_seconds}
+        for own in steps.tenants
+    ]
+    rate = _model_flops_per_second_per_chip(main, fleet)
     return {
-        "step_seconds_range": _step_seconds_range(totals, compiles),
-        "bottleneck": _bottleneck(totals, compiles),
-        "programs": {
-            name: {"compiles": compiles.counts[name], **explanation(price)}
-            for name, price in compiles.slowest.items()
+        "step_seconds": main.step_seconds,
+        "steady_mfu": None if rate is None else rate / fleet.chip.bf16_flops_per_second,
+        "steps": {
+            **_step_counts(main),
+            "model_flops_per_second_per_chip": rate,
+            "programs": _programs_per_step(main),
+            "delay_seconds": main.delay_seconds,
+            "tenants": tenants,
         },
-        "unpriced": sorted(compiles.unpriced),
-        "assumed": sorted(compiles.assumed),
     }
 
 
-def _step_seconds_range(totals: Mapping[str, Any], compiles: Compiles) -> list[float] | None:
-    """Each program and transfer lends its own uncertainty, in proportion to its time."""
-    if totals["step_seconds"] is None:
-        return None
-    weighted = [
-        (row["total_seconds"], ranges.log_width(compiles.slowest[row["name"]]))
-        for row in totals["computations"]
-        if row["name"] in compiles.slowest
+def _step_counts(own: TenantSteps) -> dict[str, Any]:
+    steady = [step for step in own.steps if step.unsteady is None]
+    seconds = own.seconds[own.measured].tolist()
+    return {
+        "found_by": own.found_by,
+        "count": len(own.steps),
+        "steady_count": len(steady),
+        "steady_from_step": steady[0].number if steady else None,
+        "steady_from_seconds": steady[0].start_ns / 1e9 if steady else None,
+        "unsteady": dict(Counter(step.unsteady for step in own.steps if step.unsteady)),
+        "shortest_seconds": min(seconds, default=None),
+        "median_seconds": statistics.median(seconds) if seconds else None,
+        "longest_seconds": max(seconds, default=None),
+    }
+
+
+def _programs_per_step(own: TenantSteps) -> list[dict[str, Any]]:
+    runs: dict[tuple[str, str], float] = defaultdict(float)
+    seconds: dict[tuple[str, str], float] = defaultdict(float)
+    for share in own.programs:
+        runs[share.kind.name, share.kind.program] += share.runs
+        seconds[share.kind.name, share.kind.program] += share.seconds
+    return [
+        {"name": key[0], "program": key[1], "runs": runs[key], "seconds": seconds[key]}
+        for key in sorted(runs, key=lambda key: -seconds[key])
     ]
-    weighted += [(row["total_seconds"], TIME_UNCERTAINTY.network) for row in totals["transfers"]]
-    # Time in which devices idle for the controller is known no better than the network's.
-    busy = max(part["busy_fraction"] for part in totals["slices"])
-    slept = sum(row["total_seconds"] for row in totals["client"] if row["name"] == "sleep")
-    weighted.append((slept, 0))
-    idle_seconds = totals["simulated_seconds"] * (1 - busy) - slept
-    weighted.append((max(idle_seconds, 0), TIME_UNCERTAINTY.network))
-    total_seconds = sum(seconds for seconds, _ in weighted)
-    width = sum(seconds * own for seconds, own in weighted) / (total_seconds or 1)
-    return list(ranges.seconds_range(totals["step_seconds"], width))
 
 
-def _bottleneck(totals: Mapping[str, Any], compiles: Compiles) -> str:
-    priced = [row for row in totals["computations"] if row["name"] in compiles.slowest]
-    if not priced:
-        return "No program ran."
-    name = priced[0]["name"]
-    runs = priced[0]["runs"]
-    if compiles.repeats[name] + 1 >= max(_MANY_COMPILES, runs / 2):
-        return (
-            f"{name} was compiled {compiles.counts[name]} times for {runs} runs, which on TPUs "
-            "would outweigh the times here: pad its inputs to a few fixed shapes."
-        )
-    if (busy := max(part["busy_fraction"] for part in totals["slices"])) >= _MOSTLY_IDLE:
-        return f"In {name}: {bottleneck(compiles.slowest[name])}"
-    return _why_idle(totals, busy)
-
-
-def _why_idle(totals: Mapping[str, Any], busy: float) -> str:
-    sleep = [row for row in totals["client"] if row["name"] == "sleep"]
-    causes = {row["name"]: row["total_seconds"] for row in (*totals["transfers"], *sleep)}
-    cause = max(causes, key=lambda name: causes[name], default="")
-    opening = f"No slice is busy over {busy:.0%} of the time"
-    if causes.get(cause, 0) < (1 - busy) * totals["simulated_seconds"] / 2:
-        return f"{opening}: programs wait for each other or for dispatch, or use few devices."
-    return f"{opening}: most of the rest goes to {cause}."
+def _model_flops_per_second_per_chip(own: TenantSteps, fleet: Fleet) -> float | None:
+    """Over all the chips of the slices that the steps use."""
+    slices = {index for share in own.programs for index in share.kind.slices}
+    if not slices or not own.step_seconds:
+        return None
+    flops = sum(share.runs * share.kind.model_flops for share in own.programs)
+    return flops / own.step_seconds / (len(slices) * fleet.shape.chips)

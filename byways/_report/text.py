@@ -13,6 +13,11 @@ from byways.cluster.units import size_text
 
 _MAX_ROWS = 6
 _MAX_NOTES = 4
+_FOUND_BY = {
+    "annotation": "marked by StepTraceAnnotation",
+    "span": "marked by spans",
+    "pattern": "found in the order of programs",
+}
 
 
 def duration(seconds: float) -> str:
@@ -46,9 +51,8 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
         f"in {duration(summary['wall_seconds'])} of wall time. Slices busy: {busy}."
     )
     peak_bytes = max(part["hbm_peak_bytes"] for part in summary["slices"])
-    if summary["step_seconds"] and summary["goodput"]:
-        step = with_range(duration, summary["step_seconds"], summary["step_seconds_range"])
-        yield Text(f"Step: {step}.")
+    if summary["step_seconds"]:
+        yield Text(_step(summary))
     peak = with_range(size_text, peak_bytes, summary["hbm_peak_bytes_range"])
     yield Text(f"Peak HBM on a device: {peak}. {summary['bottleneck']}")
     for row in summary["computations"][:1]:
@@ -73,6 +77,22 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
             yield Text(f"{title}: {note}", style="yellow")
         if (more := len(summary[key]) - _MAX_NOTES) > 0:
             yield Text(f"{title}: {more} more, listed in summary.json", style="yellow")
+
+
+def _step(summary: Mapping[str, Any]) -> str:
+    steps = summary["steps"]
+    seconds = with_range(duration, summary["step_seconds"], summary["step_seconds_range"])
+    found = f"{counted(steps['count'], 'step')} {_FOUND_BY[steps['found_by']]}"
+    if steps["steady_count"]:
+        text = f"Step: {seconds}, over {steps['steady_count']:,} steady of {found}."
+    else:
+        text = f"Step: {seconds}, from {found}, with no steady state."
+    if summary["steady_mfu"]:
+        text += (
+            f" MFU: {summary['steady_mfu']:.1%} "
+            f"({summary['mfu']:.1%} over the whole run, with recomputation)."
+        )
+    return text
 
 
 def _differences_from_tpus(summary: Mapping[str, Any]) -> Iterator[Text]:
@@ -113,7 +133,8 @@ def _table(summary: Mapping[str, Any]) -> Table:
     for title in ("runs", "mean", "total", "ICI", "DCN"):
         table.add_column(title, justify="right", no_wrap=True)
     for key, prefix in (("computations", ""), ("transfers", ""), ("spans", "span ")):
-        rows = summary[key]
+        # A step's span may time only its dispatch, so the step has a line of its own.
+        rows = [row for row in summary[key] if (key, row["name"]) != ("spans", "step")]
         for row in rows[:_MAX_ROWS]:
             total = row["total_seconds"]
             shares = (row["ici_seconds"], row["dcn_seconds"])

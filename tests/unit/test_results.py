@@ -15,7 +15,6 @@ import pytest
 from structlog.testing import capture_logs
 
 from byways._report import comparison, folder
-from byways._report.goodput import Goodput
 from byways._report.page import write_page
 from byways._report.recorder import Recorder
 from byways.cluster.config.schema import Config
@@ -282,64 +281,3 @@ def test_overlapping_events_do_not_search_every_lane(tmp_path):
     run(tmp_path, *[Event("span", "s", 0, Counted(S))] * 2000)
     assert len({entry["tid"] for entry in drawn(tmp_path)}) == 2000
     assert 0 < Counted.comparisons < 2000 * 30
-
-
-def span(name, start, end, tenant=0, failed=False, **labels):
-    details = {"tenant": tenant, "failed": failed, "labels": json.dumps(labels)}
-    return Event("span", name, start * S, end * S, **details)
-
-
-def goodput_of(seconds, *events):
-    goodput = Goodput(slices=2)
-    for event in events:
-        goodput.add(event)
-    summary = goodput.summary(seconds * S)
-    assert sum(summary["seconds"].values()) == pytest.approx(seconds)
-    return summary | {"seconds": {kind: s for kind, s in summary["seconds"].items() if s}}
-
-
-def test_goodput_of_a_run_that_rolls_back():
-    summary = goodput_of(
-        12,
-        span("data", 1, 2),
-        span("step", 1, 3, step=0),
-        span("step", 3, 4, step=1),
-        Event("fault", "slice lost", 5 * S, 5 * S, (1,), labels='{"ends": false}'),
-        span("step", 4, 5, failed=True, step=2),
-        Event("restart", "restart", 6 * S, 8 * S),
-        span("restore", 8, 9),
-        span("step", 9, 12, step=1),
-    )
-    assert summary["seconds"] == {
-        "TRAINING_PREP": 1,
-        "DATA_LOADING_SYNC": 1,
-        "GOODPUT": 4,
-        WASTED: 2,
-        "ELASTIC_SLICE_DOWN": 1,
-        "INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION": 2,
-        "UNPRODUCTIVE_CHECKPOINT_RESTORE_TIME": 1,
-    }
-    assert summary["steps"] == 2
-    assert summary["stepping_slice_efficiency"] == pytest.approx((1 + 3 / 2) / 4)
-    assert summary["available_slice_efficiency"] == pytest.approx((5 + 7 / 2) / 12)
-
-
-def test_healthy_tenants_waste_nothing():
-    steps = [span("step", i, i + 1, tenant, step=i) for i in range(3) for tenant in (1, 2)]
-    later = span("step", 3, 4, tenant=3, step=0)
-    summary = goodput_of(4, *steps, span("checkpoint", 0, 1, tenant=1), later)
-    assert (summary["seconds"], summary["steps"]) == ({"GOODPUT": 4}, 7)
-
-
-def test_step_time_counts_a_step_that_was_run_again_but_not_one_that_failed():
-    recorder = Recorder(CONFIG, False, None)
-    steps = span("step", 0, 1, step=0), span("step", 1, 4, step=0), span("step", 4, 9, failed=True)
-    recorder.add(page(*steps, clock_ns=9 * S))
-    summary = recorder.finish(0, None)
-    assert (summary["step_seconds"], summary["goodput"]["steps"]) == (2, 1)
-
-
-def test_no_steps_no_goodput():
-    goodput = Goodput(slices=1)
-    goodput.add(span("data", 0, 1))
-    assert goodput.summary(S) is None

@@ -1,0 +1,115 @@
+"""Explains a run: what limits its step, and how far the step time can be trusted."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from byways._report.compiles import Compiles
+from byways._report.steps import Steps, TenantSteps
+from byways.cluster.calibration import TIME_UNCERTAINTY
+from byways.cluster.topology import Fleet
+from byways.programs.cost import ranges
+from byways.programs.cost.explain import bottleneck, explanation
+
+_MANY_COMPILES = 4
+_MOSTLY_IDLE = 0.5
+
+
+@dataclass(frozen=True)
+class _Usage:
+    """Where a stretch of time goes: the mean step, or with no such step the whole run."""
+
+    seconds: float
+    program_seconds: Mapping[str, float]
+    delay_seconds: Mapping[str, float]  # of sleep, and of each kind of transfer
+    busy_fraction: float  # of the busiest slice
+
+
+def diagnose(
+    totals: Mapping[str, Any], steps: Steps | None, compiles: Compiles, fleet: Fleet
+) -> dict[str, Any]:
+    step_seconds = steps.main.step_seconds if steps else None
+    if steps and step_seconds and len(steps.tenants) == 1 and steps.main.programs:
+        usage = _usage_of_step(steps.main, step_seconds, fleet)
+    else:
+        usage = _usage_of_run(totals)
+    seconds_range = None
+    if step_seconds is not None:
+        seconds_range = list(ranges.seconds_range(step_seconds, _log_width(usage, compiles)))
+    return {
+        "step_seconds_range": seconds_range,
+        "bottleneck": _bottleneck(totals, usage, compiles),
+        "programs": {
+            name: {"compiles": compiles.counts[name], **explanation(price)}
+            for name, price in compiles.slowest.items()
+        },
+        "unpriced": sorted(compiles.unpriced),
+        "assumed": sorted(compiles.assumed),
+    }
+
+
+def _usage_of_step(own: TenantSteps, step_seconds: float, fleet: Fleet) -> _Usage:
+    program_seconds: dict[str, float] = defaultdict(float)
+    device_seconds = [0.0] * fleet.slices
+    for share in own.programs:
+        program_seconds[share.kind.name] += share.seconds
+        for index, devices in zip(share.kind.slices, share.kind.devices, strict=True):
+            device_seconds[index] += share.seconds * devices
+    return _Usage(
+        seconds=step_seconds,
+        program_seconds=program_seconds,
+        delay_seconds=own.delay_seconds,
+        busy_fraction=max(device_seconds) / fleet.shape.devices / step_seconds,
+    )
+
+
+def _usage_of_run(totals: Mapping[str, Any]) -> _Usage:
+    sleep = [row for row in totals["client"] if row["name"] == "sleep"]
+    return _Usage(
+        seconds=totals["simulated_seconds"],
+        program_seconds={row["name"]: row["total_seconds"] for row in totals["computations"]},
+        delay_seconds={row["name"]: row["total_seconds"] for row in (*totals["transfers"], *sleep)},
+        busy_fraction=max(part["busy_fraction"] for part in totals["slices"]),
+    )
+
+
+def _log_width(usage: _Usage, compiles: Compiles) -> float:
+    """Each program and transfer lends its own uncertainty, in proportion to its time."""
+    weighted = [
+        (seconds, ranges.log_width(compiles.slowest[name]))
+        for name, seconds in usage.program_seconds.items()
+        if name in compiles.slowest
+    ]
+    for name, seconds in usage.delay_seconds.items():
+        weighted.append((seconds, 0 if name == "sleep" else TIME_UNCERTAINTY.network))
+    # Time in which devices idle for the controller is known no better than the network's.
+    idle_seconds = usage.seconds * (1 - usage.busy_fraction) - usage.delay_seconds.get("sleep", 0)
+    weighted.append((max(idle_seconds, 0), TIME_UNCERTAINTY.network))
+    total_seconds = sum(seconds for seconds, _ in weighted)
+    return sum(seconds * width for seconds, width in weighted) / (total_seconds or 1)
+
+
+def _bottleneck(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles) -> str:
+    priced = [name for name in usage.program_seconds if name in compiles.slowest]
+    if not priced:
+        return "No program ran."
+    name = max(priced, key=lambda name: usage.program_seconds[name])
+    runs = sum(row["runs"] for row in totals["computations"] if row["name"] == name)
+    if compiles.repeats[name] + 1 >= max(_MANY_COMPILES, runs / 2):
+        return (
+            f"{name} was compiled {compiles.counts[name]} times for {runs} runs, which on TPUs "
+            "would outweigh the times here: pad its inputs to a few fixed shapes."
+        )
+    if usage.busy_fraction >= _MOSTLY_IDLE:
+        return f"In {name}: {bottleneck(compiles.slowest[name])}"
+    return _why_idle(usage)
+
+
+def _why_idle(usage: _Usage) -> str:
+    causes = usage.delay_seconds
+    cause = max(causes, key=lambda name: causes[name], default="")
+    opening = f"No slice is busy over {usage.busy_fraction:.0%} of the time"
+    if causes.get(cause, 0) < (1 - usage.busy_fraction) * usage.seconds / 2:
+        return f"{opening}: programs wait for each other or for dispatch, or use few devices."
+    return f"{opening}: most of the rest goes to {cause}."
