@@ -40,7 +40,7 @@ def install(jax: Any) -> None:
                 super().__exit__(*error)
 
     class StepTraceAnnotation(TraceAnnotation):
-        """A span named `step`. An evaluation's keeps its name, or `step=` faults would strike it."""
+        """A span named `step`. An evaluation's keeps its name, so `step=` faults miss it."""
 
         def __init__(self, name: str, **kwargs: Any) -> None:
             super().__init__(name, _r=1, **kwargs)
