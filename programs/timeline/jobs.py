@@ -109,7 +109,7 @@ class Jobs:
             yield from self._run_gang(job, node.price, on_start)
         except _JobFailed:
             if job.start_ns is not None:
-                self._note(job, "aborted", job.name)
+                self._note(job, "aborted", job.name, program=node.price.program_id)
             elif on_start is not None:
                 on_start(0)
             raise
@@ -138,7 +138,14 @@ class Jobs:
         self.device_ns_by_tenant[job.tenant] += (self._now_ns - job.start_ns) * devices
         dcn_ns = self._now_ns - dcn_start_ns
         self._note(
-            job, "compute", job.name, flops=price.flops * devices, ici_ns=ici_ns, dcn_ns=dcn_ns
+            job,
+            "compute",
+            job.name,
+            program=price.program_id,
+            flops=price.flops * devices,
+            model_flops=price.model_flops * devices,
+            ici_ns=ici_ns,
+            dcn_ns=dcn_ns,
         )
 
     def _transfer(self, node: graph.Transfer) -> _Steps:
@@ -235,6 +242,7 @@ class Jobs:
             end_ns=self._now_ns,
             slices=job.place.slices,
             devices=job.place.device_counts,
+            device_ids=job.place.devices,
             hbm_bytes=job.hbm_bytes,
             tenant=job.tenant,
             **details,
