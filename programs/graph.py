@@ -84,6 +84,9 @@ class Job:
     hbm_bytes: int = 0  # that its fullest device holds meanwhile
     tenant: int = OWNER
     epoch: int = 0  # see `Health`
+    dispatch_ns: int = 0  # when the client asked for it
+    producers: tuple[str, ...] = ()  # the programs whose results it takes
+    is_program: bool = False
     launch_ns: int = 0  # when its hosts have queued it
     start_ns: int | None = None
     end_ns: int = 0

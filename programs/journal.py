@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from byways.programs.compiler.cache import Lookup
 from byways.programs.cost.capacity import Verdict
+from byways.programs.cost.memory_profile import HbmPeak
 from byways.programs.cost.price import Price
 from byways.programs.cost.refusals import Refusal
 from byways.programs.timeline.events import Event
@@ -106,7 +107,7 @@ class Notice:
 
 
 Entry = (Event | Compilation | Repriced | InjectedFault | ReplacedHost | Notice) | (
-    HbmWarning | Unpriced | Assumed | WouldFail | ExactMatmuls | Unrepeatable
+    HbmWarning | HbmPeak | Unpriced | Assumed | WouldFail | ExactMatmuls | Unrepeatable
 )
 
 

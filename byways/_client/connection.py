@@ -28,6 +28,7 @@ class Endpoint:
     slices: int
     shapes_only: bool
     tenant_request_json: str | None = None  # what a tenant asks of `byways serve`
+    out: str | None = None  # the results folder
 
 
 class Connection:

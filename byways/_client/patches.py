@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from byways._client import children, connection, orbax_patches
+from byways._client import annotations, children, connection, orbax_patches, profiler
 from byways._client.callbacks import CallbackServer
 from byways.programs.callback_messages import CallbackSite, CallbackTable
 from byways.programs.compiler import callback_lowering, pallas_lowering
@@ -52,12 +52,13 @@ def _patch_jax(jax: Any) -> None:
     pallas_lowering.install(
         shapes_only=link.endpoint.shapes_only, uncharged_callbacks=callback_lowering.uncharged
     )
-    _patch_jax_once()
+    _patch_jax_once(jax)
 
 
 @cache
-def _patch_jax_once() -> None:
+def _patch_jax_once(jax: Any) -> None:
     """These follow whichever fleet the process has."""
+    annotations.install(jax)
     xla.array_class().is_ready = _wait_until_ready
     real_memory_stats = xla.device_class().memory_stats
 
@@ -70,6 +71,7 @@ def _patch_jax_once() -> None:
 
     xla.device_class().memory_stats = memory_stats
     xla.analyse_lowered_costs_on_cpu()
+    profiler.install()
     callback_lowering.install(_CallbackHost())
     xla.inline_custom_partitioning(on_use=lambda: _tell(kind="assumed", note=_OWN_PARTITIONING))
 

@@ -45,11 +45,14 @@ class Launch:
 
 def main() -> None:
     launch = Launch.from_command()
+    prepare(launch)
+    execute(launch)
+
+
+def prepare(launch: Launch) -> None:
+    """Makes the patches. It neither connects nor starts a thread, so that a fork may follow."""
     script = launch.script
     sys.argv[:] = [script.program, *script.arguments]
-    if launch.lifeline is not None:
-        os.set_inheritable(launch.lifeline, False)  # noqa: FBT003
-        threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
     patches.use_fleet(Connection(launch.endpoint))
     atexit.register(_send_last_requests)
     if not script.wall_clock:
@@ -57,9 +60,18 @@ def main() -> None:
     sys.excepthook = _print_without_own_frames
     if script.is_module:
         sys.path.insert(0, os.getcwd())
-        runpy._run_module_as_main(script.program)  # type: ignore[attr-defined]
     else:
         sys.path.insert(0, os.path.dirname(os.path.realpath(script.program)))
+
+
+def execute(launch: Launch) -> None:
+    script = launch.script
+    if launch.lifeline is not None:
+        os.set_inheritable(launch.lifeline, False)  # noqa: FBT003
+        threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
+    if script.is_module:
+        runpy._run_module_as_main(script.program)  # type: ignore[attr-defined]
+    else:
         _run_file(os.path.abspath(script.program))
 
 

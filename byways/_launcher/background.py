@@ -76,6 +76,7 @@ class _FleetProcess:
                 tpu=chosen.tpu,
                 slices=chosen.slices,
                 shapes_only=options.shapes_only,
+                out=str(options.out) if options.out else None,
             )
         )
         atexit.register(self.stop)

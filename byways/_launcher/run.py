@@ -185,6 +185,7 @@ def _run_script(
         tpu=chosen.tpu,
         slices=chosen.slices,
         shapes_only=fleet.options.shapes_only,
+        out=str(fleet.options.out) if fleet.options.out else None,
     )
     lifeline, held_end = os.pipe()
     process = start_script(Launch(endpoint=endpoint, script=script, lifeline=lifeline), environment)

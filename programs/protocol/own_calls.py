@@ -11,6 +11,7 @@ from byways.cluster.errors import ConfigError
 from byways.programs import graph, journal
 from byways.programs.controller.client import Client
 from byways.programs.controller.errors import RequestError
+from byways.programs.controller.profiles import READ_CLOCK
 from byways.programs.protocol import side_channel
 from byways.programs.protocol.handles import Handles, Pending
 
@@ -21,6 +22,7 @@ _DURATION: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, le=10**18)]
 def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
     """Always ends by raising, since a reply travels as an error."""
     client = handles.client
+    profiles = client.fleet.profiles
     match call["kind"]:
         case "sleep":
             sleep = graph.Sleep(_DURATION.validate_python(call["duration_ns"]))
@@ -41,6 +43,11 @@ def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
             client.fleet.record(journal.Assumed(str(call["note"])))
         case "unrepeatable":
             client.fleet.record(journal.Unrepeatable(str(call["reason"])))
+        case "start_profile":
+            now = client.ask(READ_CLOCK)
+            return _reply_after(profiles.start(client.number, client.seat.tenant, now))
+        case "stop_profile":
+            return _reply_after(profiles.stop(client.number, client.ask(READ_CLOCK)))
         case "sync":  # its reply shows that all earlier requests have been applied
             pass
         case _:
@@ -50,6 +57,10 @@ def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
 
 def _reply(value: object) -> RequestError:
     return RequestError(side_channel.REPLY_STATUS, json.dumps(value))
+
+
+async def _reply_after(value: Awaitable[object]) -> None:
+    raise _reply(await value)
 
 
 async def _reply_with(answer: Awaitable[graph.Answer], field: str) -> None:
