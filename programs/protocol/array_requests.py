@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-import grpc
-
 from byways.cluster.errors import UnsupportedError
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.values import Array, ShardRef
 from byways.programs.graph import ArraySpec
 from byways.programs.protocol import devices, wire
+from byways.programs.protocol.errors import STATUS_NAMES
 from byways.programs.protocol.handles import Handles, Pending
 from byways.programs.protocol.messages import Message
 from byways.programs.runtime.instructions import SMALL_BYTES, Shard
@@ -57,8 +56,8 @@ class ArrayRequests:
 
     async def make_error_arrays(self, request: Message, response: Message) -> None:
         handles = self._handles.for_results(request.array_handles, len(request.array_specs))
-        status = next(code for code in grpc.StatusCode if code.value[0] == request.error.code)
-        self._handles.poison(handles, RequestError(status.name, request.error.message))
+        status = STATUS_NAMES[request.error.code]
+        self._handles.poison(handles, RequestError(status, request.error.message))
         response.array_handles.extend(handles)
 
     async def assemble_array_from_single_device_arrays(
@@ -128,7 +127,7 @@ class ArrayRequests:
                 data = await asyncio.to_thread(wire.bytes_of, *arguments)
             else:
                 data = wire.bytes_of(*arguments)
-            self._handles.buffers.offer(request.host_buffer_handle, data)
+            self._handles.buffers.downloads[request.host_buffer_handle] = data
 
         return offer()
 

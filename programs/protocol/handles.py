@@ -11,7 +11,6 @@ from byways.programs.controller.values import Array
 from byways.programs.graph import ArraySpec
 from byways.programs.protocol import devices, wire
 from byways.programs.protocol.messages import Message
-from byways.programs.runtime.instructions import SMALL_BYTES
 
 # What a request's handler returns. The response is sent at once, or when this has been awaited.
 Pending = Awaitable[object] | None
@@ -86,23 +85,7 @@ class HostBuffers:
         self._uploads: dict[int, asyncio.Future[bytes | bytearray | RequestError]] = defaultdict(
             asyncio.Future
         )
-        self._small_downloads: dict[int, memoryview] = {}
-        self._large_downloads: dict[int, memoryview] = {}
-
-    @property
-    def has_large_downloads(self) -> bool:
-        return bool(self._large_downloads)
-
-    def offer(self, handle: int, data: memoryview) -> None:
-        downloads = self._large_downloads if len(data) > SMALL_BYTES else self._small_downloads
-        downloads[handle] = data
-
-    def download(self, handle: int) -> memoryview | None:
-        return self._small_downloads.get(handle, self._large_downloads.get(handle))
-
-    def withdraw(self, handle: int) -> None:
-        self._small_downloads.pop(handle, None)
-        self._large_downloads.pop(handle, None)
+        self.downloads: dict[int, memoryview] = {}  # by handle, until the client deletes them
 
     def store_upload(self, handle: int, data: bytes | bytearray | RequestError) -> None:
         if not self._uploads[handle].done():

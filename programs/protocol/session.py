@@ -1,7 +1,7 @@
 """One client's stream of requests."""
 
 import asyncio
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs.controller.client import Client
@@ -14,6 +14,7 @@ from byways.programs.protocol.handles import Handles, Pending
 from byways.programs.protocol.messages import Message, message_type
 from byways.programs.protocol.own_calls import answer_call
 from byways.programs.protocol.program_requests import ProgramRequests
+from byways.programs.protocol.rpc import Call
 
 _Handler = Callable[[Message, Message], Awaitable[Pending]]
 
@@ -28,8 +29,9 @@ _RESULT_FIELDS = ("result_handle", "result_handles", "result_array_handle")
 class Session:
     """Applies a client's requests in the order that they came, and answers each when it can."""
 
-    def __init__(self, client: Client, secret: int, tenant_request_json: bytes) -> None:
+    def __init__(self, call: Call, client: Client, secret: int, tenant_request_json: bytes) -> None:
         """The client quotes `secret` when it sends or fetches bytes."""
+        self._call = call
         self._client = client
         self._secret = secret
         self._tenant_request_json = tenant_request_json
@@ -37,20 +39,16 @@ class Session:
         self.handles = Handles(client)
         self._programs = ProgramRequests(self.handles)
         self._servers = (ArrayRequests(self.handles), self._programs, self)
-        self._replies: asyncio.Queue[Message | None] = asyncio.Queue()
         self._unanswered: set[asyncio.Task[None]] = set()
 
-    async def serve(
-        self, requests: AsyncIterable[Message], send: Callable[[Message], Awaitable[None]]
-    ) -> None:
+    async def serve(self) -> None:
         """Returns when the client has left. However that happens, all that it held is released."""
-        reading = asyncio.create_task(self._read(requests))
+        envelope_type = message_type("ifrt.proxy.IfrtRequest")
         try:
-            while (reply := await self._replies.get()) is not None:
-                await send(reply)
-            await reading  # which raises if the stream held what is no request
+            async for message in self._call:
+                await self._apply(envelope_type.FromString(message))
         finally:
-            for task in (reading, *self._unanswered):
+            for task in self._unanswered:
                 task.cancel()
             self._programs.close()
             self._client.leave()
@@ -75,13 +73,6 @@ class Session:
         response.serialized_pjrt_layout = f"{{{order}}}".encode()
         return None
 
-    async def _read(self, requests: AsyncIterable[Message]) -> None:
-        try:
-            async for envelope in requests:
-                await self._apply(envelope)
-        finally:
-            self._replies.put_nowait(None)
-
     async def _apply(self, envelope: Message) -> None:
         kind = (envelope.WhichOneof("request") or "unknown").removesuffix("_request")
         request = getattr(envelope, f"{kind}_request", None)
@@ -97,7 +88,7 @@ class Session:
             self._refuse(reply, error)
             return
         if pending is None:
-            self._replies.put_nowait(reply)
+            self._call.send(reply.SerializeToString())
         else:
             task = asyncio.create_task(self._answer_later(reply, pending))
             self._unanswered.add(task)
@@ -121,12 +112,12 @@ class Session:
         except Exception as error:
             self._refuse(reply, error)
         else:
-            self._replies.put_nowait(reply)
+            self._call.send(reply.SerializeToString())
 
     def _refuse(self, reply: Message, error: Exception) -> None:
         reply.ClearField("response")  # the client ignores the status if there is a response
         write_status(reply.response_metadata.status, error)
-        self._replies.put_nowait(reply)
+        self._call.send(reply.SerializeToString())
 
 
 def _result_handles(kind: str, request: Message) -> list[int]:
