@@ -34,15 +34,27 @@ class Controller:
 
     # From the launcher.
 
-    def listen(self, host: str, port: int) -> str:
-        """Starts serving, and returns HOST:PORT."""
+    def load_server(self) -> None:
         from byways.programs.protocol.server import ProtocolServer  # which takes seconds to load
 
-        self._server = server = self._call(lambda: ProtocolServer(self.state))
-        return self.run(server.start(host, port))
+        self._server = self._call(lambda: ProtocolServer(self.state))
+
+    def listen(self, host: str, port: int) -> str:
+        """Starts serving, and returns HOST:PORT."""
+        assert self._server is not None
+        return self.run(self._server.start(host, port))
 
     def next_page(self) -> JournalPage:
         return self.run(self.state.next_page())
+
+    def hurry_page(self) -> None:
+        self._loop.call_soon_threadsafe(self.state.hurry_page)
+
+    def activity(self) -> str:
+        """What takes wall time now, in words for the user."""
+        if self._server is None or not self._server.has_clients:
+            return "the script is in its own code, such as imports, and has not connected"
+        return self._call(self.state.activity) or "the script is in its own code, such as tracing"
 
     def restart(self, timeout_wall_seconds: float) -> None:
         """With many controllers: lets time pass until the ended script may start again."""
@@ -97,5 +109,6 @@ class Controller:
         self, time_ns: int, new_flows: NewFlows, new_faults: tuple[Fault, ...]
     ) -> Completion | None:
         """It has no deadline: if the network freezes, the launcher ends it."""
-        answer = self._network.ask("advance", time_ns, new_flows, new_faults)
-        return cast(Completion | None, answer.result())
+        return cast(
+            Completion | None, self._network.call("advance", time_ns, new_flows, new_faults)
+        )

@@ -34,6 +34,9 @@ class EmbeddedHandle:
             answer.set_exception(error)
         return answer
 
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self.ask(method, *arguments).result()
+
     def prefer_latency(self) -> None:
         """Nothing is quicker than a plain call."""
 

@@ -33,14 +33,18 @@ class Actors:
         ]
         self.nodes = config.host_map.spread(substrate.nodes())  # of each slice's hosts
 
-    def start(self, host: str, port: int) -> str:
-        """Returns the HOST:PORT at which the controller serves, once all hosts are up."""
-        answers = {self.controller.name: self.controller.ask("listen", host, port)}
+    def start(self) -> None:
+        """Returns once all hosts are up."""
+        answers = {self.controller.name: self.controller.ask("load_server")}
         for actor, nodes in zip(self.slices, self.nodes, strict=True):
             answers[actor.name] = actor.ask("start", nodes)
         answers[self.network.name] = self.network.ask("heartbeat")
-        timeout_wall_seconds = self._config.ray.start_timeout_wall_seconds
-        address: str = await_start(answers, timeout_wall_seconds + _START_MARGIN_WALL_SECONDS)[0]
+        await_start(answers, self._start_timeout_wall_seconds)
+
+    def listen(self, host: str, port: int) -> str:
+        """Returns the HOST:PORT at which the controller serves."""
+        answers = {self.controller.name: self.controller.ask("listen", host, port)}
+        address: str = await_start(answers, self._start_timeout_wall_seconds)[0]
         return address
 
     def supervise(self, on_failure: Callable[[str], None]) -> None:
@@ -55,6 +59,10 @@ class Actors:
     def stop(self) -> None:
         self.stop_hosts()
         self.controller.kill()
+
+    @property
+    def _start_timeout_wall_seconds(self) -> float:
+        return self._config.ray.start_timeout_wall_seconds + _START_MARGIN_WALL_SECONDS
 
     def _keep_watch(self, on_failure: Callable[[str], None]) -> None:
         node = self._substrate.pulse().node

@@ -12,13 +12,23 @@ import struct
 import sys
 import threading
 import traceback
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from byways.cluster.errors import BywaysError
+
 _HEADER = struct.Struct("QI")  # the pickle's length, and the number of arrays that follow it
 _LENGTH = struct.Struct("Q")
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The answer to a call that hit a bug."""
+
+    trace: str
 
 
 class Listener:
@@ -45,14 +55,25 @@ class Listener:
         with connection, connection.makefile("rb") as stream:
             try:
                 while True:
-                    self._apply(*_receive(stream))
+                    self._apply(connection, *_receive(stream))
             except (EOFError, ConnectionError):  # the caller has died, which its watcher will see
                 pass
             except Exception:
                 self.crash = traceback.format_exc()
 
-    def _apply(self, method: str, arguments: tuple[Any, ...]) -> None:
-        getattr(self._actor, method)(*arguments)
+    def _apply(
+        self, connection: socket.socket, method: str, arguments: tuple[Any, ...], is_awaited: bool
+    ) -> None:
+        if not is_awaited:
+            getattr(self._actor, method)(*arguments)
+            return
+        try:
+            answer = getattr(self._actor, method)(*arguments)
+        except BywaysError as error:
+            answer = error
+        except Exception:
+            answer = Crash(traceback.format_exc())
+        _send(connection, answer)
 
 
 class Sender:
@@ -60,20 +81,22 @@ class Sender:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
+        self._answers = connection.makefile("rb")
         self._lock = threading.Lock()
         self.is_broken = False
 
     def send(self, method: str, arguments: tuple[Any, ...]) -> None:
-        arrays: list[pickle.PickleBuffer] = []
-        data = pickle.dumps((method, arguments), protocol=5, buffer_callback=arrays.append)
         with self._lock:
             try:
-                self._connection.sendall(_HEADER.pack(len(data), len(arrays)) + data)
-                for array in map(pickle.PickleBuffer.raw, arrays):
-                    self._connection.sendall(_LENGTH.pack(len(array)))
-                    self._connection.sendall(array)
+                _send(self._connection, (method, arguments, False))
             except OSError:
                 self.is_broken = True
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Returns the method's result, the `BywaysError` that it raised, or a `Crash`."""
+        with self._lock:
+            _send(self._connection, (method, arguments, True))
+            return _receive(self._answers)
 
 
 def connect(name: str) -> Sender | None:
@@ -92,6 +115,15 @@ def _is_same_user(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     _, user, _ = _CREDENTIALS.unpack(credentials)
     return bool(user == os.getuid())
+
+
+def _send(connection: socket.socket, message: object) -> None:
+    arrays: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
+    connection.sendall(_HEADER.pack(len(data), len(arrays)) + data)
+    for array in map(pickle.PickleBuffer.raw, arrays):
+        connection.sendall(_LENGTH.pack(len(array)))
+        connection.sendall(array)
 
 
 def _receive(stream: BinaryIO) -> Any:

@@ -62,6 +62,20 @@ class RayHandle:
         question.remote(*arguments).future().add_done_callback(translate)
         return answer
 
+    def call(self, method: str, *arguments: Any) -> Any:
+        self._channel = self._channel or local_channel.connect(self._channel_name)
+        if self._channel is None:
+            return self.ask(method, *arguments).result()
+        try:
+            answer = self._channel.call(method, arguments)
+        except (EOFError, OSError):
+            raise ProcessLostError(f"the process of {self.name} was lost") from None
+        if isinstance(answer, local_channel.Crash):
+            raise FleetError(f"{self.name} hit a bug in Byways; please report it:\n{answer.trace}")
+        if isinstance(answer, BywaysError):
+            raise answer
+        return answer
+
     def has_missed_calls(self) -> bool:
         if self._channel is not None:
             return self._channel.is_broken

@@ -28,6 +28,9 @@ class Handle(Protocol):
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
         """Calls a method beside the others. If the actor dies, that is a `ProcessLostError`."""
 
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Like `ask`, but waits for the answer, and is quicker. Only one thread may use it."""
+
     def prefer_latency(self) -> None:
         """Asks, before any `tell`, for the quickest way to carry many small calls."""
 

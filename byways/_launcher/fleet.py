@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from byways.actors.substrate import Substrate
     from byways.programs.journal import JournalPage
 
+_LOOPBACK = "127.0.0.1"
+_ACTIVITY_EVERY_WALL_SECONDS = 1
 _PAGE_EVERY_WALL_SECONDS = 0.02  # at the most often, so that reports never slow requests
 
 _log = structlog.get_logger()
@@ -59,6 +63,7 @@ class RunningFleet:
         self.address = address
         self.restart_cause: str | None = None  # set while the script must be started again
         self.error: str | None = None  # set once the real fleet has broken
+        self.activity = "the script is starting"  # what takes wall time now
         self._on_page = on_page
         self._finishing = threading.Event()
         self._taking_page = threading.Lock()
@@ -79,6 +84,7 @@ class RunningFleet:
 
     def await_restart(self, timeout_wall_seconds: float) -> None:
         """Returns when the script may start again. Raises `FleetError` if it never may."""
+        self.actors.controller.tell("hurry_page")
         with self._taking_page:  # or a page from before could order the same restart again
             self.actors.controller.ask("restart", timeout_wall_seconds).result()
             self.restart_cause = None
@@ -86,6 +92,7 @@ class RunningFleet:
     def finish(self, exit_status: int | None, timeout_wall_seconds: float) -> dict[str, Any]:
         """Plays out what was dispatched, writes the results and returns their summary."""
         self._finishing.set()
+        self.actors.controller.tell("hurry_page")
         self._copier.join(timeout_wall_seconds)
         if self._copier.is_alive():
             self._note_error("the timeline was cut off before its last work finished")
@@ -96,10 +103,14 @@ class RunningFleet:
 
     def _copy_journal(self) -> None:
         controller = self.actors.controller
+        asked_wall_seconds = time.monotonic()
         try:
             while not self._finishing.wait(_PAGE_EVERY_WALL_SECONDS):
                 with self._taking_page:
                     self._add(controller.ask("next_page").result())
+                if time.monotonic() > asked_wall_seconds + _ACTIVITY_EVERY_WALL_SECONDS:
+                    asked_wall_seconds = time.monotonic()
+                    self.activity = controller.ask("activity").result()
             self._add(controller.ask("finish").result())
         except FleetError as error:
             self._note_error(str(error))
@@ -116,44 +127,80 @@ class RunningFleet:
         self.error = self.error or reason
 
 
+class StartingFleet:
+    """A fleet whose Ray is up and whose address is known, while its actors are starting."""
+
+    def __init__(self, options: FleetOptions, stack: contextlib.ExitStack, *, is_shared: bool):
+        """What it starts ends with `stack`."""
+        # Only now, so that a mistake in the options is refused at once. And before Ray connects,
+        # since Byways may be in a Ray job's folder, which connecting can replace.
+        from byways._report.recorder import Recorder
+        from byways.actors.fleet import Actors
+        from byways.programs.compiler.cache import open_cache
+        from byways.programs.controller.state import FleetSettings
+
+        self._options = options
+        self._stack = stack
+        settings = FleetSettings(
+            config=options.config,
+            cache=open_cache(options.config.cache),
+            shapes_only=options.shapes_only,
+            strict=options.strict,
+            is_shared=is_shared,
+        )
+        self._recorder = Recorder(options.config, shapes_only=options.shapes_only, out=options.out)
+        with self._recording_failure():
+            self._actors = Actors(stack.enter_context(_substrate(options)), settings)
+        stack.callback(self._actors.stop)
+        self._port_holder = stack.enter_context(socket.socket())
+        self._port_holder.bind((_LOOPBACK, 0))
+        self._own_address: tuple[str, int] = self._port_holder.getsockname()
+
+    @property
+    def target(self) -> str:
+        """Where it will serve, unless it is given another place."""
+        return f"grpc://{_LOOPBACK}:{self._own_address[1]}"
+
+    def await_ready(
+        self, serve_at: tuple[str, int] | None = None, on_page: OnPage | None = None
+    ) -> RunningFleet:
+        with self._recording_failure():
+            self._actors.start()
+            self._port_holder.close()
+            address = self._actors.listen(*(serve_at or self._own_address))
+        self._recorder.nodes = self._actors.nodes
+        self._stack.enter_context(registered(address))
+        _log.info("Fleet ready", wall_seconds=round(self._recorder.wall_seconds, 1))
+        return RunningFleet(self._options, self._actors, self._recorder, address, on_page)
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._recorder.finish(None, str(error) or "interrupted while starting")
+            raise
+
+
 @contextlib.contextmanager
-def running_fleet(
-    options: FleetOptions, serve_at: tuple[str, int] | None = None, on_page: OnPage | None = None
-) -> Iterator[RunningFleet]:
-    """With a host and port to serve at, the fleet is shared among tenants."""
+def starting_fleet(options: FleetOptions, *, is_shared: bool = False) -> Iterator[StartingFleet]:
     config = options.config
     _log.info(
         f"Starting {config.hardware.describe()}",
         host_processes=0 if options.embedded else config.host_map.processes,
         ray="none" if options.embedded else cluster_address(config) or "private",
     )
-    # Only now, so that a mistake in the options is refused at once. And before Ray connects,
-    # since Byways may be in a Ray job's folder, which connecting can replace.
-    from byways._report.recorder import Recorder
-    from byways.actors.fleet import Actors
-    from byways.programs.compiler.cache import open_cache
-    from byways.programs.controller.state import FleetSettings
-
-    settings = FleetSettings(
-        config=config,
-        cache=open_cache(config.cache),
-        shapes_only=options.shapes_only,
-        strict=options.strict,
-        is_shared=serve_at is not None,
-    )
-    recorder = Recorder(config, shapes_only=options.shapes_only, out=options.out)
     with contextlib.ExitStack() as stack:
-        try:
-            actors = Actors(stack.enter_context(_substrate(options)), settings)
-            stack.callback(actors.stop)
-            address = actors.start(*(serve_at or ("127.0.0.1", 0)))
-        except BaseException as error:
-            recorder.finish(None, str(error) or "interrupted while starting")
-            raise
-        recorder.nodes = actors.nodes
-        stack.enter_context(registered(address))
-        _log.info("Fleet ready", wall_seconds=round(recorder.wall_seconds, 1))
-        yield RunningFleet(options, actors, recorder, address, on_page)
+        yield StartingFleet(options, stack, is_shared=is_shared)
+
+
+@contextlib.contextmanager
+def running_fleet(
+    options: FleetOptions, serve_at: tuple[str, int] | None = None
+) -> Iterator[RunningFleet]:
+    """With a host and port to serve at, the fleet is shared among tenants."""
+    with starting_fleet(options, is_shared=serve_at is not None) as starting:
+        yield starting.await_ready(serve_at)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from byways.cluster.errors import FleetError
 
 _CONNECT_TIMEOUT_WALL_SECONDS = 10
 _EXIT_TIMEOUT_WALL_SECONDS = 5
+_BACKGROUND_NICENESS = 10  # for the service that forwards the output of a script's own Ray tasks
 
 
 def cluster_address(config: Config) -> str | None:
@@ -79,7 +80,7 @@ def connected_ray(config: Config, out: Path | None) -> Iterator[None]:
         del os.environ["RAY_ENABLE_AUTO_CONNECT"]
         stack.callback(_shut_down)
         try:
-            with _workers_at_home(real_home):
+            with contextlib.nullcontext() if address else _lean_head(real_home):
                 ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
             raise FleetError(
@@ -89,17 +90,31 @@ def connected_ray(config: Config, out: Path | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _workers_at_home(real_home: str) -> Iterator[None]:
-    """Only the head's own services need the scratch HOME. Workers run the user's code."""
+def _lean_head(real_home: str) -> Iterator[None]:
+    """Leaves out what serves only the dashboard and the autoscaler, which is half of Ray's start.
+
+    `ray.init` has no options for that.
+    """
+    from ray._private import ray_constants, utils
     from ray._private.node import Node
 
     start_raylet = Node.start_raylet
 
-    def start_at_home(*args: Any, **kwargs: Any) -> None:
+    def start_at_home(node: Node, *args: Any, **kwargs: Any) -> None:
+        for each in node.all_processes.get(ray_constants.PROCESS_TYPE_LOG_MONITOR, ()):
+            os.setpriority(os.PRIO_PROCESS, each.process.pid, _BACKGROUND_NICENESS)
+        # Only the head's own services need the scratch HOME. Workers run the user's code.
         with mock.patch.dict(os.environ, HOME=real_home):
-            start_raylet(*args, **kwargs)
+            start_raylet(node, *args, **kwargs)
 
-    with mock.patch.object(Node, "start_raylet", start_at_home):
+    with (
+        mock.patch.dict(os.environ, RAY_enable_metrics_collection="0"),
+        mock.patch.object(Node, "start_raylet", start_at_home),
+        mock.patch.object(Node, "start_monitor", return_value=None),
+        mock.patch.object(Node, "start_api_server", return_value=None),
+        # As if the dashboard's packages were missing, so that Ray's agent loads few of them.
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+    ):
         yield
 
 

@@ -19,11 +19,12 @@ from rich.console import Console
 from byways._client.connection import Endpoint
 from byways._client.script import Launch, Script
 from byways._launcher import terminal
-from byways._launcher.fleet import FleetOptions, OnPage, RunningFleet, running_fleet
+from byways._launcher.fleet import FleetOptions, OnPage, RunningFleet, StartingFleet, starting_fleet
 from byways._launcher.ray_runtime import end_processes, joining_environment
 from byways._launcher.working_folder import is_ray_job
 from byways._report.text import describe_run
 from byways.cluster.errors import FleetError
+from byways.programs import start_gate
 
 _POLL_WALL_SECONDS = 0.1
 _FORWARD_AFTER_WALL_SECONDS = 1  # a terminal's Ctrl-C has reached the script by itself
@@ -107,20 +108,18 @@ def run(
     on_page: OnPage | None = None,
 ) -> int:
     """Returns the script's exit status. Sweeps and hunts pass a quicker `start_script`."""
-    environment = {**os.environ, "BYWAYS_SEED": str(options.config.seed)}  # before Ray changes it
     terminal.configure_logs(options.out)
     signals = _Signals()
+    script_run = _ScriptRun(script, options, start_script, signals)
     try:
         with (
             tempfile.TemporaryDirectory(prefix="byways-", ignore_cleanup_errors=True) as scratch,
-            running_fleet(options, on_page=on_page) as fleet,
+            terminal.showing_progress(script_run.progress),
+            starting_fleet(options) as starting,
+            contextlib.closing(script_run),
         ):
-            environment["BYWAYS_SCRATCH"] = scratch
-            if not options.embedded:
-                environment |= joining_environment()
-            signals.aborts = False
-            signals.listen()  # Ray has replaced a handler
-            status = _run_with_restarts(script, start_script, fleet, environment, signals)
+            fleet = script_run.begin(starting, scratch, on_page)
+            status = script_run.wait(fleet)
             if not signals.received:
                 fleet.call("wait_for_clients", _DISCONNECT_WALL_SECONDS)
             summary = fleet.finish(status, signals.drain_wall_seconds)
@@ -148,76 +147,121 @@ def _print_ending(summary: Mapping[str, Any], status: int) -> None:
         _log.error(summary["fleet_error"])
 
 
-def _run_with_restarts(
-    script: Script,
-    start_script: StartScript,
-    fleet: RunningFleet,
-    environment: Mapping[str, str],
-    signals: _Signals,
-) -> int:
-    """Only the multi-controller baseline restarts a script."""
-    for restarts in itertools.count():
-        status = _run_script(script, start_script, fleet, environment, signals)
-        if fleet.restart_cause is None or signals.received:
-            break
-        if restarts == fleet.options.config.recovery.max_restarts:
-            _log.error(f"Giving up, since {fleet.restart_cause}; raise recovery.max_restarts")
-            return 1
-        _log.info(f"Restarting the script, since {fleet.restart_cause}")
-        try:
-            fleet.await_restart(_DISCONNECT_WALL_SECONDS)
-        except FleetError as error:
-            _log.error(str(error))
-            return 1
-    return status
+class _ScriptRun:
+    """The script's process, from before its fleet is ready until its last restart has ended."""
 
+    def __init__(
+        self, script: Script, options: FleetOptions, start_script: StartScript, signals: _Signals
+    ) -> None:
+        self._script = script
+        self._options = options
+        self._start_script = start_script
+        self._signals = signals
+        # Before Ray changes it.
+        self._environment = {**os.environ, "BYWAYS_SEED": str(options.config.seed)}
+        self._fleet: RunningFleet | None = None
+        self._process: ScriptProcess | None = None
+        self._lifeline: tuple[int, ...] = ()  # a pipe, whose closing ends the script
+        self._stage: str | None = "loading Byways" if options.embedded else "starting Ray"
 
-def _run_script(
-    script: Script,
-    start_script: StartScript,
-    fleet: RunningFleet,
-    environment: Mapping[str, str],
-    signals: _Signals,
-) -> int:
-    chosen = fleet.options.config.fleet
-    endpoint = Endpoint(
-        target=fleet.target,
-        tpu=chosen.tpu,
-        slices=chosen.slices,
-        shapes_only=fleet.options.shapes_only,
-        out=str(fleet.options.out) if fleet.options.out else None,
-    )
-    lifeline, held_end = os.pipe()
-    process = start_script(Launch(endpoint=endpoint, script=script, lifeline=lifeline), environment)
-    try:
-        _watch(process, fleet, signals)
-    finally:
-        os.close(lifeline)
-        os.close(held_end)
-    if process.returncode < 0 and not (signals.received or fleet.restart_cause):
-        _log.error(f"The script was ended by {signal.Signals(-process.returncode).name}")
-    if process.returncode == -signal.SIGKILL and signals.received:
-        return 128 + signals.received[0]
-    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+    def progress(self) -> terminal.Progress:
+        if (fleet := self._fleet) is None:
+            return terminal.Progress(self._stage or "")
+        return terminal.Progress(
+            activity=self._stage or fleet.activity,
+            simulated_seconds=fleet.recorder.clock_ns / 1e9,
+            program_runs=fleet.recorder.program_runs,
+        )
+
+    def begin(self, starting: StartingFleet, scratch: str, on_page: OnPage | None) -> RunningFleet:
+        """The script runs while the actors start, up to its first use of a device."""
+        self._signals.listen()  # Ray has replaced a handler
+        self._stage = "starting the controller and the hosts"
+        self._environment |= {"BYWAYS_SCRATCH": scratch, **start_gate.environment(scratch)}
+        if not self._options.embedded:
+            self._environment |= joining_environment()
+        with start_gate.closed(scratch):
+            try:
+                self._start(starting.target)
+                self._fleet = starting.await_ready(on_page=on_page)
+            except BaseException:
+                self.close()  # or it would go on, and fail to connect
+                raise
+            self._signals.aborts = False
+        self._stage = None
+        return self._fleet
+
+    def wait(self, fleet: RunningFleet) -> int:
+        """Returns the script's exit status."""
+        status = self._wait_with_restarts(fleet)
+        self._stage = "finishing the timeline and writing the results"
+        return status
+
+    def close(self) -> None:
+        if self._process is not None and self._process.poll() is None:
+            _kill_with_children(self._process)
+        ends, self._lifeline = self._lifeline, ()
+        for end in ends:
+            os.close(end)
+
+    def _wait_with_restarts(self, fleet: RunningFleet) -> int:
+        """Only the multi-controller baseline restarts a script."""
+        for restarts in itertools.count():
+            status = self._wait_once(fleet)
+            if fleet.restart_cause is None or self._signals.received:
+                break
+            if restarts == self._options.config.recovery.max_restarts:
+                _log.error(f"Giving up, since {fleet.restart_cause}; raise recovery.max_restarts")
+                return 1
+            _log.info(f"Restarting the script, since {fleet.restart_cause}")
+            try:
+                fleet.await_restart(_DISCONNECT_WALL_SECONDS)
+            except FleetError as error:
+                _log.error(str(error))
+                return 1
+            self._start(fleet.target)
+        return status
+
+    def _start(self, target: str) -> None:
+        chosen = self._options.config.fleet
+        endpoint = Endpoint(
+            target=target,
+            tpu=chosen.tpu,
+            slices=chosen.slices,
+            shapes_only=self._options.shapes_only,
+            out=str(self._options.out) if self._options.out else None,
+        )
+        self._lifeline = os.pipe()
+        launch = Launch(endpoint=endpoint, script=self._script, lifeline=self._lifeline[0])
+        self._process = self._start_script(launch, self._environment)
+
+    def _wait_once(self, fleet: RunningFleet) -> int:
+        process = self._process
+        assert process is not None
+        received = self._signals.received
+        _watch(process, fleet, self._signals)
+        self.close()
+        if process.returncode < 0 and not (received or fleet.restart_cause):
+            _log.error(f"The script was ended by {signal.Signals(-process.returncode).name}")
+        if process.returncode == -signal.SIGKILL and received:
+            return 128 + received[0]
+        return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
 def _watch(process: ScriptProcess, fleet: RunningFleet, signals: _Signals) -> None:
-    recorder = fleet.recorder
     is_forwarded = False
-    with terminal.progress() as show:
-        while process.poll() is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_POLL_WALL_SECONDS)
-            show(recorder.wall_seconds, recorder.clock_ns / 1e9, recorder.program_runs)
-            if fleet.restart_cause is not None:
+    while process.poll() is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_POLL_WALL_SECONDS)
+        if fleet.restart_cause is not None:
+            _kill_with_children(process)
+        elif signals.received:
+            waited_wall_seconds = time.monotonic() - signals.first_wall_seconds
+            if waited_wall_seconds > signals.script_grace_wall_seconds:
                 _kill_with_children(process)
-            elif signals.received:
-                waited_wall_seconds = time.monotonic() - signals.first_wall_seconds
-                if waited_wall_seconds > signals.script_grace_wall_seconds:
-                    _kill_with_children(process)
-                elif waited_wall_seconds > _FORWARD_AFTER_WALL_SECONDS and not is_forwarded:
-                    is_forwarded = True
-                    process.send_signal(signals.received[0])
+            elif waited_wall_seconds > _FORWARD_AFTER_WALL_SECONDS and not is_forwarded:
+                is_forwarded = True
+                process.send_signal(signals.received[0])
 
 
 def _kill_with_children(process: ScriptProcess) -> None:

@@ -4,7 +4,10 @@ import contextlib
 import json
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ import structlog
 
 from byways._report.folder import append_log
 
+_LOOK_EVERY_WALL_SECONDS = 0.2
 _LOG_EVERY_WALL_SECONDS = 10
 
 
@@ -32,35 +36,55 @@ def configure_logs(out: Path | None) -> None:
     )
 
 
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come."""
+
+    activity: str  # what takes wall time now
+    simulated_seconds: float = 0
+    program_runs: int = 0
+
+
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[float, float, int], None]]:
-    """Yields a function to call often, with wall seconds, simulated seconds and program runs."""
-    if not (sys.stderr.isatty() and os.environ.get("TERM", "dumb") != "dumb" and _size().lines > 2):
-        yield _LogLines().show
-        return
-    line = _StatusLine()
+def showing_progress(look: Callable[[], Progress]) -> Iterator[None]:
+    """Keeps showing what `look` returns, from another thread."""
+    is_terminal = sys.stderr.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+    display = _StatusLine() if is_terminal and _size().lines > 2 else _LogLines()
+    started_wall_seconds = time.monotonic()
+    ended = threading.Event()
+
+    def keep_showing() -> None:
+        while not ended.wait(_LOOK_EVERY_WALL_SECONDS):
+            display.show(time.monotonic() - started_wall_seconds, look())
+
+    thread = threading.Thread(target=keep_showing, daemon=True)
+    thread.start()
     try:
-        yield line.show
+        yield
     finally:
-        line.close()
+        ended.set()
+        thread.join()
+        display.close()
 
 
 class _LogLines:
     """Shows progress where there is no terminal, as a log line now and then."""
 
     def __init__(self) -> None:
-        self._last_wall_seconds: float | None = None
+        self._last_wall_seconds = 0.0
 
-    def show(self, wall_seconds: float, simulated_seconds: float, runs: int) -> None:
-        self._last_wall_seconds = self._last_wall_seconds or wall_seconds
+    def show(self, wall_seconds: float, progress: Progress) -> None:
         if wall_seconds >= self._last_wall_seconds + _LOG_EVERY_WALL_SECONDS:
             self._last_wall_seconds = wall_seconds
             structlog.get_logger().info(
-                "Running",
+                f"Running: {progress.activity}",
                 wall_seconds=round(wall_seconds),
-                simulated_seconds=round(simulated_seconds, 4),
-                program_runs=runs,
+                simulated_seconds=round(progress.simulated_seconds, 4),
+                program_runs=progress.program_runs,
             )
+
+    def close(self) -> None:
+        """The lines stay."""
 
 
 class _StatusLine:
@@ -69,16 +93,23 @@ class _StatusLine:
     def __init__(self) -> None:
         self._rows = 0
 
-    def show(self, wall_seconds: float, simulated_seconds: float, runs: int) -> None:
-        columns, rows = _size()
+    def show(self, wall_seconds: float, progress: Progress) -> None:
+        try:
+            columns, rows = _size()
+        except OSError:  # the terminal has hung up
+            return
         if rows != self._rows:
             self._rows = rows
             _write(f"\033D\0337\033[1;{rows - 1}r\0338\033[A")
-        text = f" wall {wall_seconds:.0f} s | simulated {simulated_seconds:.4f} s | {runs:,} runs "
+        text = (
+            f" wall {wall_seconds:.0f} s | simulated {progress.simulated_seconds:.4f} s"
+            f" | {progress.program_runs:,} runs | {progress.activity} "
+        )
         _write(f"\0337\033[{rows};1H\033[2K\033[7m{text[: columns - 1]}\033[0m\0338")
 
     def close(self) -> None:
-        _write(f"\0337\033[r\033[{self._rows};1H\033[2K\0338")
+        if self._rows:
+            _write(f"\0337\033[r\033[{self._rows};1H\033[2K\0338")
 
 
 def _size() -> os.terminal_size:

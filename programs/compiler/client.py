@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from byways.programs import start_gate
+
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _PR_SET_TIMERSLACK = 29
 _TIMER_SLACK_NS = 5_000_000
@@ -40,6 +42,7 @@ def connect(target: str, timeout_wall_seconds: int, initialization_data: dict[st
     options = _ifrt_proxy.ClientConnectionOptions()
     options.connection_timeout_in_seconds = timeout_wall_seconds
     options.initialization_data = initialization_data
+    start_gate.wait_until_open()
     _relax_timers()
     return _ifrt_proxy.get_client(target, options)
 

@@ -42,6 +42,7 @@ class _OpenTask:
     host: HostLink
     outcome: Task
     relay: Relay | None
+    activity: str
 
 
 class Hosts:
@@ -95,6 +96,7 @@ class Hosts:
         host: HostLink,
         instruction: Callable[[int], do.Instruction],
         relay: Relay | None = None,
+        activity: str = "moving arrays",
     ) -> Task:
         """Starts a task. `instruction` is given its number."""
         outcome: Task = self._loop.create_future()
@@ -102,9 +104,12 @@ class Hosts:
             outcome.set_result(self._failure or do.HOST_LOST)
         else:
             number = next(self._task_numbers)
-            self._open_tasks[number] = _OpenTask(host, outcome, relay)
+            self._open_tasks[number] = _OpenTask(host, outcome, relay, activity)
             self.tell(host, instruction(number))
         return outcome
+
+    def oldest_activity(self) -> str | None:
+        return next((task.activity for task in self._open_tasks.values()), None)
 
     def flush(self) -> None:
         """Sends all that has gathered. Whoever is about to wait for a task calls this."""

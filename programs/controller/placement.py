@@ -23,6 +23,7 @@ class HostProgram:
     """A program as hosts know it. The source is kept for any host that replaces one of them."""
 
     number: int
+    name: str
     devices: Devices
     spread: do.Spread
     source: do.Source
@@ -56,10 +57,10 @@ class Placement:
         self._delivery_keys = itertools.count()
 
     async def load(
-        self, source: do.Source, devices: Devices, spread: do.Spread
+        self, name: str, source: do.Source, devices: Devices, spread: do.Spread
     ) -> tuple[HostProgram, list[do.Compiled]]:
         """Has the hosts compile a program. If one dies meanwhile, its replacement does."""
-        program = HostProgram(next(self._program_numbers), devices, spread, source)
+        program = HostProgram(next(self._program_numbers), name, devices, spread, source)
         indices = _running_positions(self._host_map, devices, spread)
         try:
             results: list[do.Outcome] = [do.HOST_LOST]
@@ -105,7 +106,8 @@ class Placement:
             if program.number not in host.programs:
                 self._load_on(host, program)
             self._bring(host, _needed(host, inputs, positions))
-            made = self._hosts.start(host, partial(instruction, positions=positions), relay)
+            own = partial(instruction, positions=positions)
+            made = self._hosts.start(host, own, relay, f"computing {program.name} on CPUs")
             homes.append(Home(host, positions, made))
         for value in outputs:
             value.homes = homes
@@ -175,7 +177,7 @@ class Placement:
     def _load_on(self, host: HostLink, program: HostProgram) -> Task:
         host.programs.add(program.number)
         load = partial(do.Load, program=program.number, source=program.source)
-        return self._hosts.start(host, load)
+        return self._hosts.start(host, load, activity=f"compiling {program.name} for CPUs")
 
     def _return(self, host: HostLink, shards: tuple[do.ShardId, ...]) -> Task:
         return self._hosts.start(host, partial(do.Return, shards=shards))

@@ -58,6 +58,7 @@ class FleetState:
         self.tenancy: Tenancy = kind(config, advance_network, resources, self.record)
         self.timeline = self.tenancy.timeline
         self.callback_channels: dict[str, CallbackChannel] = defaultdict(CallbackChannel)
+        self.pricing: list[str] = []  # an activity for each program that is being priced
         self.ram_bytes = 0  # of all the machines that hosts are on
         self.skipped_runs = 0
         self.zero_reads = 0
@@ -144,6 +145,13 @@ class FleetState:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), _PAGE_WALL_SECONDS)
         return self.take_page()
+
+    def hurry_page(self) -> None:
+        self._has_news.set()
+
+    def activity(self) -> str | None:
+        """The real work that has been waited for longest, in words for the user."""
+        return self.hosts.oldest_activity() or next(iter(self.pricing), None)
 
     def take_page(self) -> journal.JournalPage:
         self._has_news.clear()

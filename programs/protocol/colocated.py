@@ -75,7 +75,9 @@ async def load_function(handles: Handles, data: bytes) -> ColocatedFunction:
     on_hosts = None
     if all(map(client.keeps, specs)):
         source = PythonSource(proto.serialized_program_text, tpus, config.host_map)
-        on_hosts, _ = await client.fleet.placement.load(source, tpus, "per host")
+        on_hosts, _ = await client.fleet.placement.load(
+            "a colocated function", source, tpus, "per host"
+        )
     client.fleet.record(journal.Unpriced(f"{proto.name}: colocated Python takes no time"))
     program = Program(
         name=proto.name,

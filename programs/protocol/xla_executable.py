@@ -8,9 +8,11 @@ from functools import partial
 from byways.cluster.errors import UnsupportedError
 from byways.cluster.network.links import Links
 from byways.cluster.topology import Devices
+from byways.cluster.units import size_text
 from byways.programs import journal
 from byways.programs.callback_messages import TABLE_OPTION, CallbackTable
 from byways.programs.compiler import shardings
+from byways.programs.compiler.cache import Lookup
 from byways.programs.controller.analysis import Analysis, analyse
 from byways.programs.controller.callbacks import Callbacks
 from byways.programs.controller.client import Client, Program
@@ -190,7 +192,7 @@ async def compile_program(client: Client, code: bytes, options: Message) -> XlaE
     """`options` is a `CompileOptionsProto`."""
     fleet = client.fleet
     request = _read_request(client, code, options)
-    lookup, analysis = await asyncio.to_thread(analyse, fleet.settings, code, request.devices)
+    lookup, analysis = await _analyse(fleet, request)
     if not request.is_on_cpu:
         _check_against_hardware(fleet, analysis)
     on_hosts, compiled = await _compile_on_hosts(fleet, request, analysis)
@@ -221,6 +223,15 @@ def _read_request(client: Client, code: bytes, options: Message) -> _Request:
         table = CallbackTable.from_json(options.env_option_overrides[TABLE_OPTION].string_field)
         callbacks = Callbacks(table, client.fleet.callback_channels[table.channel])
     return _Request(code=code, options=options, device_ids=ids, devices=tpus, callbacks=callbacks)
+
+
+async def _analyse(fleet: FleetState, request: _Request) -> tuple[Lookup, Analysis]:
+    activity = f"pricing a program of {size_text(len(request.code))}"
+    fleet.pricing.append(activity)
+    try:
+        return await asyncio.to_thread(analyse, fleet.settings, request.code, request.devices)
+    finally:
+        fleet.pricing.remove(activity)
 
 
 def _check_against_hardware(fleet: FleetState, analysis: Analysis) -> None:
@@ -269,7 +280,7 @@ async def _compile_on_hosts(
     )
     spread: Spread = "per shard" if is_per_shard else "gang"
     try:
-        return await fleet.placement.load(source, request.devices, spread)
+        return await fleet.placement.load(analysis.name, source, request.devices, spread)
     except RequestError as error:
         if settings.shapes_only and error.status == "UNIMPLEMENTED":
             return None, []

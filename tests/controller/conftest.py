@@ -86,7 +86,7 @@ class Fleet:
         return self.keep(*client.transfer([array], [spec], reshard=True))
 
     async def compile(self, function, spec, spread="per shard", seconds=1e-3):
-        on_hosts, _ = await self.state.placement.load(function, spec.devices, spread)
+        on_hosts, _ = await self.state.placement.load("work", function, spec.devices, spread)
         return Program(
             name="work",
             devices=spec.devices,

@@ -1,0 +1,36 @@
+"""Prints the wall seconds that JAX takes to trace, lower and compile one large program.
+
+large_programs.py arguments|operations COUNT
+"""
+
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:4]), "d"), jax.P("d"))
+array = jax.ShapeDtypeStruct((8, 128), jnp.float32, sharding=rows)
+
+
+def arguments(count):
+    """Like an optimizer's update of a model with many parameters."""
+    return jax.jit(lambda weights: [0.9 * w for w in weights]).lower([array] * count)
+
+
+def operations(count):
+    """Like an unrolled stack of layers, each of four operations."""
+
+    def stack(x, w):
+        for _ in range(count // 4):
+            x = jax.lax.tanh(jax.lax.dot(x, w) * x) + x
+        return x
+
+    return jax.jit(stack).lower(array, jax.ShapeDtypeStruct((128, 128), jnp.float32))
+
+
+jax.jit(lambda x: x + 1).lower(array).compile()  # so that what is loaded on first use is not timed
+start = time.monotonic()
+globals()[sys.argv[1]](int(sys.argv[2])).compile()
+print(time.monotonic() - start)
