@@ -254,9 +254,10 @@ class Client:
                 name=program.name,
                 devices=program.devices,
                 results=program.result_buffers,
-                reused_bytes=memory.alias_bytes if donates else 0,
-                temporary_bytes=memory.temporary_bytes,
-                temporaries=memory.largest_temporaries,
+                program_id=program.price.program_id,
+                memory=memory,
+                donates=donates,
+                arguments=((value.hbm for value in array.values) for array in arguments),
             )
             job.hbm_bytes = self._admit(demand)
         on_hosts = program.on_hosts if all(array.is_real for array in arguments) else None
@@ -312,7 +313,8 @@ class Client:
         admission = self.fleet.values.check(demand)
         if admission.verdict != "fits":
             self.fleet.record(journal.HbmWarning(demand.name, admission.verdict, admission.reason))
-        if admission.verdict == "overflows":
+        if admission.overflow:
+            self.fleet.record(admission.overflow)
             raise RequestError.of(Failure("RESOURCE_EXHAUSTED", admission.reason))
         return admission.fullest_bytes
 

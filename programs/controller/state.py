@@ -130,6 +130,8 @@ class FleetState:
 
     async def finish(self) -> journal.JournalPage:
         await self.simulate(graph.OWNER, graph.Drain())
+        if peak := self.values.ledger.peak(value.hbm for value in self.values):
+            self.record(peak)
         page = self.take_page()
         self.fail("the fleet that held this array or program has ended")
         return page
