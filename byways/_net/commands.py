@@ -15,7 +15,7 @@ from byways._net.scenario import Level, Scenario, make_scenarios, read_table
 from byways._report.text import print_table
 from byways.cluster.config.loader import read_yaml
 from byways.cluster.errors import BywaysError, ConfigError, located
-from byways.cluster.network import fluid
+from byways.cluster.network import fluid_transfers
 from byways.cluster.network.workload import Results, Setup, Transfers
 
 READY = {path.stem: path for path in sorted((Path(__file__).parent / "scenarios").glob("*.yaml"))}
@@ -63,7 +63,7 @@ def run_table(path: Path, level: Level | None, *, as_json: bool) -> None:
 
 def simulator(level: Level) -> Callable[[Setup, Transfers], Results]:
     if level == "flow":
-        return fluid.simulate
+        return fluid_transfers.simulate
     from byways.cluster.network.packets.run import simulate
 
     return simulate

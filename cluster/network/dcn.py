@@ -1,5 +1,6 @@
 """The fabric that joins a fleet's slices."""
 
+import bisect
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.faults import Fault
 from byways.cluster.network.fabric import MAX_PLANES, Fabric
 from byways.cluster.network.fluid_routes import Routes, route
-from byways.cluster.network.fluid_spraying import over_slow_links, slowest_seconds
 from byways.cluster.network.impairments import LinkState, change_times, link_state
 from byways.cluster.network.transports import TRANSPORTS, configured
 from byways.cluster.network.workload import Setup
@@ -86,38 +86,17 @@ class Dcn:
         return pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(position, size_bytes).astype(np.float64)
 
     def routes(self, sources: Ints, targets: Ints, size_bytes: Floats, seconds: float) -> Routes:
-        """Spraying over a slow link, the busiest link is held as long as the slowest flow takes."""
-        changed_seconds = max(
-            (time for time in self._changes if time <= seconds + 1e-10), default=0
+        return route(
+            self.setup, self.state(seconds), *self.host_pairs(sources, targets, size_bytes)
         )
-        state = _link_state(self.setup, changed_seconds)
-        pairs = self.host_pairs(sources, targets, size_bytes)
-        routes = route(self.setup, state, *pairs)
-        if not (state.speed < 1).any():
-            return routes
-        hashable_pairs = (tuple(column.tolist()) for column in pairs)
-        slowest = _slowest_seconds(self.setup, changed_seconds, *hashable_pairs)
-        if slowest is None:
-            return routes
-        busiest_seconds = np.bincount(routes.links, routes.busy_seconds).max()
-        return replace(routes, busy_seconds=routes.busy_seconds * slowest / busiest_seconds)
+
+    def state(self, seconds: float) -> LinkState:
+        past = bisect.bisect_right(self.change_seconds, seconds + 1e-10)
+        return _link_state(self.setup, self.change_seconds[past - 1] if past else 0)
 
     @cached_property
-    def _changes(self) -> list[float]:
+    def change_seconds(self) -> list[float]:
         return change_times(self.faults, self.setup.transport)
-
-
-@lru_cache(maxsize=256)  # a job sends the same on every step
-def _slowest_seconds(
-    setup: Setup,
-    seconds: float,
-    sources: tuple[int, ...],
-    targets: tuple[int, ...],
-    size_bytes: tuple[float, ...],
-) -> float | None:
-    state = _link_state(setup, seconds)
-    spraying = over_slow_links(setup, state, np.array(sources), np.array(targets))
-    return slowest_seconds(spraying, np.array(size_bytes)) if spraying else None
 
 
 @lru_cache(maxsize=16)

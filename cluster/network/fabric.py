@@ -100,7 +100,7 @@ class Fabric:
             ]
 
         descent = [link ^ 1 for link in reversed(climb(targets))]
-        links = np.stack([*climb(sources), *descent], axis=-1)
+        links = np.stack(np.broadcast_arrays(*climb(sources), *descent), axis=-1)
         return np.where(self.link_hops(sources, targets)[..., None] > _SKIPPED_UP_TO, links, -1)
 
     def describe(self) -> str:

@@ -1,29 +1,196 @@
-"""The flow level: flows as fluids that share links max-min fairly."""
+"""The flow level's engine, for `byways net` and for jobs: flows as fluids that share links.
+
+A flow has one or more pieces, and ends when all are sent. Flows share links max-min fairly, and a
+flow's pieces advance in step. Pieces that spray over uneven links are held to `Spraying`'s rates.
+"""
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from byways.cluster.network.fluid_routes import route, without_twin_planes
-from byways.cluster.network.fluid_spraying import over_slow_links
-from byways.cluster.network.impairments import change_times, link_state
-from byways.cluster.network.workload import Results, Setup, Transfers
+from byways.cluster.network.fluid_routes import Routes
+from byways.cluster.network.fluid_spraying import Spraying
 from byways.cluster.topology import Floats, Ints
 
-_MANY_FLOWS = 256  # beyond this, rates and ends within `_ROUNDING` of each other count as one
-_ROUNDING = 0.005
+Mask = NDArray[np.bool_]
 
-_Mask = NDArray[np.bool_]
+_FASTEST_RATE = 1e30  # in flows a second, for one that needs no link
+_SLOWEST_RATE = 1e-30
+_TIE_SECONDS = 1e-12  # ends that are this close take one step
 
 
-def fair_speeds(
+@dataclass(frozen=True)
+class Routing:
+    """What the flows ask of the links, from one change of the links to the next."""
+
+    routes: Routes  # on all links but those that `spraying` follows
+    weights: Floats  # by flow: on a full link, the flows' rates times their weights are equal
+    until_seconds: float
+    pauses: bool = False  # links pause one another, as under PFC
+    rounding: float = 0  # rates and ends within this share of each other count as one
+    spraying: Spraying | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the flows have come at one moment."""
+
+    seconds: float
+    owners: Ints  # by piece, in order: its flow
+    unsent: Floats  # by piece: the share that is still to send
+    start_seconds: Floats  # this and the rest are by flow
+    stall_seconds: Floats  # when it lost its last path; NaN if it is not stalled
+    end_seconds: Floats  # when it was all sent, or gave up; infinite until then
+    failed: Mask
+
+    @staticmethod
+    def unstarted(start_seconds: Floats, pieces: Ints | int) -> "Progress":
+        count = len(start_seconds)
+        owners = np.repeat(np.arange(count), pieces)
+        return Progress(
+            seconds=0,
+            owners=owners,
+            unsent=np.ones(len(owners)),
+            start_seconds=start_seconds,
+            stall_seconds=np.full(count, math.nan),
+            end_seconds=np.full(count, math.inf),
+            failed=np.zeros(count, bool),
+        )
+
+    def changed(self, seconds: float, kept: Mask, added: "Progress") -> "Progress":
+        """The `kept` flows and then the `added` ones, numbered afresh."""
+        kept_pieces = kept[self.owners]
+        numbers = np.cumsum(kept) - 1
+        return Progress(
+            seconds=seconds,
+            owners=np.append(numbers[self.owners[kept_pieces]], added.owners + kept.sum()),
+            unsent=np.append(self.unsent[kept_pieces], added.unsent),
+            start_seconds=np.append(self.start_seconds[kept], added.start_seconds),
+            stall_seconds=np.append(self.stall_seconds[kept], added.stall_seconds),
+            end_seconds=np.append(self.end_seconds[kept], added.end_seconds),
+            failed=np.append(self.failed[kept], added.failed),
+        )
+
+
+def advance(
+    progress: Progress,
+    routing_at: Callable[[float], Routing],
+    retry_seconds: Floats,
+    limit_seconds: float = math.inf,
+) -> Iterator[Progress]:
+    """Yields the progress at each change of rates, until all flows have ended or the limit."""
+    routing = None
+    was_moving = np.zeros(len(progress.failed), bool)
+    disturbed_seconds = progress.seconds
+    while progress.seconds < limit_seconds and np.isinf(progress.end_seconds).any():
+        now = progress.seconds
+        if routing is None or now >= routing.until_seconds:
+            routing = routing_at(now)
+            disturbed_seconds = now
+        senders = _senders(progress, routing.routes.blocked, retry_seconds)
+        if (senders.moving & ~was_moving).any():
+            disturbed_seconds = now
+        was_moving = senders.moving
+        until = min(limit_seconds, routing.until_seconds, senders.next_wake_seconds)
+        progress = _step(progress, routing, senders, until, age_seconds=now - disturbed_seconds)
+        yield progress
+
+
+@dataclass(frozen=True)
+class _Senders:
+    """What each flow's sender does now."""
+
+    moving: Mask
+    giving_up: Mask
+    stall_seconds: Floats
+    next_wake_seconds: float  # when the next one starts, resumes or gives up
+
+
+def _senders(progress: Progress, blocked: Mask, retry_seconds: Floats) -> _Senders:
+    """A stalled flow resumes at its first retry that finds a path, and gives up at its last."""
+    now = progress.seconds
+    slack = 1e-10 + 4 * math.ulp(now)
+    running = np.isinf(progress.end_seconds)
+    started = running & (progress.start_seconds <= now)
+    stall_seconds = np.where(started & blocked, np.fmin(progress.stall_seconds, now), math.nan)
+    stall_seconds = np.fmin(stall_seconds, progress.stall_seconds)
+    stalled = running & ~np.isnan(stall_seconds)
+
+    last = len(retry_seconds) - 1
+    retries = np.searchsorted(retry_seconds[:last], now - stall_seconds[stalled] - slack)
+    retries[blocked[stalled]] = last
+    wake_seconds = progress.start_seconds.copy()
+    wake_seconds[stalled] = stall_seconds[stalled] + retry_seconds[retries]
+    awake = started & (wake_seconds <= now + slack)
+    giving_up = np.zeros_like(awake)
+    giving_up[stalled] = awake[stalled] & (retries == last)
+    return _Senders(
+        moving=awake & ~giving_up,
+        giving_up=giving_up,
+        stall_seconds=np.where(awake, math.nan, stall_seconds),
+        next_wake_seconds=wake_seconds[running & ~awake].min(initial=math.inf),
+    )
+
+
+def _step(
+    progress: Progress, routing: Routing, senders: _Senders, until: float, age_seconds: float
+) -> Progress:
+    """Runs for as long as the present rates hold, and no later than `until`."""
+    now = progress.seconds
+    owners = progress.owners
+    sending = senders.moving[owners] & (progress.unsent > 0)
+    rates = _fair_rates(routing, senders.moving)[owners]
+    if (spraying := routing.spraying) and sending[spraying.pieces].any():
+        sprayed = spraying.pieces
+        rates[sprayed] = np.minimum(rates[sprayed], spraying.step(sending[sprayed]))
+        until = min(until, now + spraying.step_seconds(age_seconds))
+    rates = np.maximum(rates, _SLOWEST_RATE)
+
+    piece_ends = np.where(sending, now + progress.unsent / rates, now)
+    ends = np.where(senders.moving, now, math.inf)
+    np.maximum.at(ends, owners, piece_ends)
+    ends[senders.giving_up] = now
+    until = min(until, ends.min() * (1 + routing.rounding) + _TIE_SECONDS)
+    left = np.maximum(progress.unsent - rates * (until - now), _SLOWEST_RATE)
+    left[piece_ends <= until] = 0
+    return Progress(
+        seconds=until,
+        owners=owners,
+        unsent=np.where(sending, left, progress.unsent),
+        start_seconds=progress.start_seconds,
+        stall_seconds=senders.stall_seconds,
+        end_seconds=np.where(ends <= until, ends, progress.end_seconds),
+        failed=progress.failed | senders.giving_up,
+    )
+
+
+def _fair_rates(routing: Routing, moving: Mask) -> Floats:
+    """The share of each moving flow that is sent in a second."""
+    routes = routing.routes
+    rates = np.full(len(moving), _FASTEST_RATE)
+    kept = moving[routes.flows]
+    flows = routes.flows[kept]
+    speeds = _fair_speeds(
+        flows=flows,
+        links=routes.links[kept],
+        demands=routes.busy_seconds[kept] / routing.weights[flows],
+        count=len(moving),
+        hops=routes.hops[kept] if routing.pauses else None,
+        rounding=max(routing.rounding, 1e-9),
+    )
+    return np.divide(speeds, routing.weights, out=rates, where=speeds > 0)
+
+
+def _fair_speeds(
     flows: Ints,
     links: Ints,
     demands: Floats,
     count: int,
-    hops: Ints | None = None,
-    rounding: float = 1e-9,
+    hops: Ints | None,
+    rounding: float,
 ) -> Floats:
     """Progressive filling. At speed 1, flow `flows[i]` takes the share `demands[i]` of `links[i]`.
 
@@ -53,125 +220,3 @@ def fair_speeds(
         flows, links, demands = flows[growing], links[growing], demands[growing]
         hops = None if hops is None else hops[growing]
     return speeds
-
-
-def simulate(setup: Setup, transfers: Transfers) -> Results:
-    return _Simulation(setup, transfers).run()
-
-
-class _Simulation:
-    """Moves flows on from one change of their rates to the next. Arrays have an entry a flow."""
-
-    def __init__(self, setup: Setup, transfers: Transfers) -> None:
-        count = len(transfers)
-        self._setup = setup
-        self._transfers = transfers
-        self._size_bytes = transfers.size_bytes.astype(float)
-        self._rounding = _ROUNDING if count > _MANY_FLOWS else 1e-9
-        self._change_seconds = change_times(setup.faults, setup.transport)
-        self._retry_seconds = np.array(setup.transport.retry_seconds(setup.fabric))
-
-        self._now_seconds = 0.0
-        self._unsent_share = np.ones(count)
-        self._wake_seconds = transfers.start_seconds.astype(float)  # its start, or its next retry
-        self._stall_seconds = np.full(count, math.nan)  # when it lost its last path
-        self._end_seconds = np.full(count, math.inf)
-        self._failed = np.zeros(count, bool)
-        self._route()
-
-    def run(self) -> Results:
-        samples = [(0.0, 0.0)]
-        while (running := np.isinf(self._end_seconds)).any():
-            if self._now_seconds >= self._reroute_seconds:
-                self._route()
-            if not self._advance(running):
-                break
-            samples.append((self._now_seconds, float(self._size_bytes @ (1 - self._unsent_share))))
-        sample_seconds, delivered = np.array(samples).T
-        packets = np.ceil(self._size_bytes / self._setup.transport.payload_bytes)
-        return Results(
-            end_seconds=self._end_seconds + np.where(self._failed, 0, self._latency_seconds()),
-            failed=np.flatnonzero(self._failed),
-            sample_seconds=sample_seconds,
-            delivered_bytes=delivered,
-            counts={"data_packets": int(packets.sum())},
-        )
-
-    def _route(self) -> None:
-        setup = self._setup
-        now = self._now_seconds
-        sources, targets = self._transfers.sources, self._transfers.targets
-        state = link_state(setup.fabric, setup.transport, setup.faults, now)
-        routes = route(setup, state, sources, targets, self._size_bytes)
-        self._routes = without_twin_planes(routes, setup.fabric.links_per_plane)
-        self._spraying = over_slow_links(setup, state, sources, targets)
-        self._routed_seconds = now
-        later_changes = (time for time in self._change_seconds if time > now)
-        self._reroute_seconds = next(later_changes, math.inf)
-
-    def _advance(self, running: _Mask) -> bool:
-        """Moves on to the next change of rates. False if there will be none."""
-        now = self._now_seconds
-        awake = running & (self._wake_seconds <= now)
-        self._retry_or_fail(awake)
-        moving = awake & ~self._routes.blocked
-        spraying = self._spraying if moving.any() else None
-        if spraying:
-            rates = np.maximum(spraying.step(moving) / self._size_bytes, np.where(moving, 1e-30, 0))
-        else:
-            rates = self._fair_rates(moving)
-        never = np.full(len(rates), math.inf)
-        finishes = now + np.divide(self._unsent_share, rates, out=never, where=moving)
-        if spraying:
-            disturbed = max(self._routed_seconds, self._wake_seconds[moving].max())
-            rates_end = now + spraying.step_seconds(now - disturbed)
-        else:
-            rates_end = finishes.min() * (1 + self._rounding)
-        next_wake = self._wake_seconds[running & (self._wake_seconds > now)].min(initial=math.inf)
-        until = min(rates_end, self._reroute_seconds, next_wake)
-        if until == math.inf:
-            return False
-        done = finishes <= until
-        self._end_seconds[done] = finishes[done]
-        self._unsent_share = np.where(done, 0, self._unsent_share - rates * (until - now))
-        self._now_seconds = until
-        return True
-
-    def _retry_or_fail(self, awake: _Mask) -> None:
-        """A flow with no path sleeps until its next retry, and fails at its last."""
-        now = self._now_seconds
-        stalls = self._stall_seconds
-        blocked = awake & self._routes.blocked
-        stalls[awake & ~blocked] = math.nan
-        stalls[blocked & np.isnan(stalls)] = now
-        given_up = blocked & (now - stalls >= self._retry_seconds[-1] - 1e-9)
-        self._failed[given_up] = True
-        self._end_seconds[given_up] = now
-        waiting = blocked & ~given_up
-        next_retry = np.searchsorted(self._retry_seconds, now - stalls[waiting] + 1e-9)
-        self._wake_seconds[waiting] = stalls[waiting] + self._retry_seconds[next_retry]
-
-    def _fair_rates(self, moving: _Mask) -> Floats:
-        """The share of each flow that is sent in a second, when all get equal bytes."""
-        routes = self._routes
-        kept = moving[routes.flows]
-        flows = routes.flows[kept]
-        bytes_per_second = fair_speeds(
-            flows=flows,
-            links=routes.links[kept],
-            demands=routes.busy_seconds[kept] / self._size_bytes[flows],
-            count=len(moving),
-            hops=routes.hops[kept] if self._setup.transport.is_roce else None,
-            rounding=self._rounding,
-        )
-        return np.asarray(bytes_per_second / self._size_bytes)
-
-    def _latency_seconds(self) -> Floats:
-        """A round trip, less the sending of one packet, which the rates have counted."""
-        fabric = self._setup.fabric
-        transport = self._setup.transport
-        hops = fabric.link_hops(self._transfers.sources, self._transfers.targets)
-        packet_bytes = np.minimum(self._size_bytes + transport.header_bytes, transport.packet_bytes)
-        sending_seconds = packet_bytes * 8e-9 / fabric.link_gbps / fabric.planes
-        latency: Floats = transport.round_trip_seconds(fabric, hops) - sending_seconds
-        return latency

@@ -1,7 +1,8 @@
 """The flow level's routes: for how long flows would hold each link, given the links' state."""
 
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,15 @@ class Routes:
     busy_seconds: Floats
     hops: Ints
     blocked: NDArray[np.bool_]  # by flow: nothing gets through
+
+    def only(self, kept: NDArray[np.bool_]) -> "Routes":
+        return Routes(
+            flows=self.flows[kept],
+            links=self.links[kept],
+            busy_seconds=self.busy_seconds[kept],
+            hops=self.hops[kept],
+            blocked=self.blocked,
+        )
 
 
 class _Spread(NamedTuple):
@@ -73,47 +83,50 @@ def without_twin_planes(routes: Routes, links_per_plane: int) -> Routes:
         load = tuple(part[mine].tobytes() for part in (routes.flows, links, routes.busy_seconds))
         kept[mine] = load not in seen
         seen.add(load)
-    return Routes(
-        flows=routes.flows[kept],
-        links=routes.links[kept],
-        busy_seconds=routes.busy_seconds[kept],
-        hops=routes.hops[kept],
-        blocked=routes.blocked,
-    )
+    return routes.only(kept)
 
 
 def _pooled(setup: Setup, state: LinkState, sources: Ints, targets: Ints) -> _Spread:
-    """Spraying fills a switch's uplinks as one pool, named by the first. Planes share equally."""
+    """Spraying fills a switch's links to a group of like spines as one pool, named by the first.
+
+    Planes share a flow equally. Within one, each group takes what both leaves' links to it allow.
+    """
     fabric = setup.fabric
-    planes = np.arange(fabric.planes)
-    pools, alive = _uplink_pools(fabric, state)
-    links = fabric.path_links(sources[:, None], targets[:, None], planes, np.array(0))
-    capacity = np.where(links >= 0, pools[links], np.inf)
-    usable: Any = (capacity > 0).all(axis=2)
-    if not alive.all():  # two leaves may each have links, but to different spines
-        joined = alive.astype(np.float32) @ alive.astype(np.float32).swapaxes(1, 2) > 0
-        near, far = (hosts // fabric.hosts_per_leaf for hosts in (sources, targets))
-        usable &= joined[:, near, far].T | (links[..., 1] < 0)
-    share = usable / np.maximum(usable.sum(axis=1, keepdims=True), 1)
-    shares = share[..., None] / np.maximum(capacity, 1e-12)
-    return _Spread(links, shares, blocked=~usable.any(axis=1))
+    pools, first_spines = _uplink_pools(fabric, state)
+    planes = np.arange(fabric.planes)[:, None]
+    links = fabric.path_links(sources[:, None, None], targets[:, None, None], planes, first_spines)
+    capacity = np.where(links >= 0, pools[links], np.inf)  # by flow, plane, group and hop
+    weights = np.minimum(capacity[..., 1], capacity[..., -2])
+    weights[np.isinf(weights)] = 1  # within one leaf
+    weights[(capacity == 0).any(axis=3)] = 0
+    plane_weights = weights.sum(axis=2, keepdims=True)
+    usable_planes = np.count_nonzero(plane_weights, axis=1, keepdims=True)
+    np.divide(weights, plane_weights * usable_planes, out=weights, where=weights > 0)
+    shares = np.divide(weights[..., None], capacity, out=capacity, where=capacity > 0)
+    return _Spread(links, shares, blocked=usable_planes.ravel() == 0)
 
 
-def _uplink_pools(fabric: Fabric, state: LinkState) -> tuple[Floats, NDArray[np.bool_]]:
-    """Each link's or pool's capacity in healthy links, and which leaves reach which spines."""
+def _uplink_pools(fabric: Fabric, state: LinkState) -> tuple[Floats, Ints]:
+    """Each link's or pool's capacity in healthy links, and the first spine of each group.
+
+    Spines are alike if each leaf's links to them have one rate. With no faults, all are.
+    """
     rate = np.where(state.withdrawn, 0, state.speed * (1 - state.loss))
-    planes = np.arange(fabric.planes)
-    leaves = np.arange(fabric.leaves)
-    uplinks = fabric.leaf_uplink(planes[:, None, None], leaves[:, None], np.arange(fabric.spines))
-    alive = rate[uplinks] > 0  # by plane, leaf and spine
+    planes = np.arange(fabric.planes)[:, None, None]
+    leaves = np.arange(fabric.leaves)[:, None]
+    uplinks = fabric.leaf_uplink(planes, leaves, np.arange(fabric.spines))
+    groups = defaultdict(list)
+    for spine in range(fabric.spines):
+        groups[rate[uplinks[..., spine]].tobytes()].append(spine)
+    first_spines = np.array([group[0] for group in groups.values()])
+    filled_links = SPRAY_FILL * np.array([len(group) for group in groups.values()])
     pools = rate.copy()
-    pools[uplinks[..., 0]] = pools[uplinks[..., 0] ^ 1] = SPRAY_FILL * rate[uplinks].sum(axis=2)
+    named = uplinks[..., first_spines]
+    pools[named] = pools[named ^ 1] = filled_links * rate[named]
     if fabric.cores:
-        for pod in range(fabric.pods):
-            first = fabric.spine_uplink(planes, np.array(pod), spine=np.array(0), core=0)
-            reached = alive[:, leaves // fabric.leaves_per_pod == pod].any(axis=1)
-            pools[first] = pools[first ^ 1] = SPRAY_FILL * fabric.cores * reached.sum(axis=1)
-    return pools, alive
+        named = fabric.spine_uplink(planes, np.arange(fabric.pods)[:, None], first_spines, core=0)
+        pools[named] = pools[named ^ 1] = filled_links * fabric.cores * rate[named]
+    return pools, first_spines
 
 
 def entropy_links(setup: Setup, state: LinkState, sources: Ints, targets: Ints) -> Ints:

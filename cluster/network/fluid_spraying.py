@@ -7,6 +7,7 @@ link sends in one.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,14 @@ _STEP_RTTS = 0.5
 _STEPS_PER_AGE = 500  # a long transfer has settled, so its steps stand for ever more time
 
 
+class _Paths(NamedTuple):
+    """Flow `flows[i]` has `values[i]` entropy values on the path `links[i]`."""
+
+    flows: Ints
+    links: Ints
+    values: Ints
+
+
 @dataclass(frozen=True)
 class _Signals:
     """What becomes of the packets that are sent on each path."""
@@ -43,14 +52,17 @@ class _Signals:
 class Spraying:
     """Follows the windows of sprayed flows and the queues on their paths, a step at a time.
 
-    Flow `flows[i]` has `values[i]` entropy values on the path `links[i]`. A lane is one flow's
+    Here a flow joins two hosts: flow i is the engine's piece `pieces[i]`. A lane is one flow's
     paths in one plane.
     """
 
     def __init__(
-        self, setup: Setup, state: LinkState, flows: Ints, links: Ints, values: Ints
+        self, setup: Setup, state: LinkState, paths: _Paths, pieces: Ints, size_bytes: Floats
     ) -> None:
         fabric = setup.fabric
+        flows, links, values = paths
+        self.pieces = pieces
+        self._size_bytes = size_bytes
         self._transport = setup.transport
         self._rtt_seconds = self._transport.longest_round_trip_seconds(fabric)
         self._unit_bytes = self._rtt_seconds * fabric.link_gbps * 1e9 / 8
@@ -67,7 +79,8 @@ class Spraying:
         ids, hops = np.unique(links[:, 1:].T, return_inverse=True)
         self._hops = hops.reshape(MAX_HOPS - 1, -1)
         inner = ids % fabric.links_per_plane >= 2 * fabric.hosts
-        self._capacity = np.where(ids >= 0, state.speed[ids] * np.where(inner, _FILL, 1), np.inf)
+        self._speed = np.where(ids >= 0, state.speed[ids], np.inf)
+        self._capacity = self._speed * np.where(inner, _FILL, 1)
         self._lane = flows * fabric.planes + links[:, 0] // fabric.links_per_plane
         self._lane_values = np.bincount(self._lane, values)[self._lane]
         self._lane_share = self._lane_values / self._by_flow(values)[flows]
@@ -87,7 +100,7 @@ class Spraying:
         return max(_STEP_RTTS * self._rtt_seconds, age_seconds / _STEPS_PER_AGE)
 
     def step(self, moving: NDArray[np.bool_]) -> Floats:
-        """Moves queues and windows on. Returns each flow's payload bytes a second."""
+        """Moves queues and windows on. Returns the share of each flow that arrives in a second."""
         signals = self._signals()
         turns = self._values / (1 + signals.skips / self._unskipped)  # a send revives one value
         lane_turns = np.bincount(self._lane, turns)[self._lane]
@@ -110,7 +123,14 @@ class Spraying:
         )
 
         payload = self._transport.payload_bytes / self._transport.packet_bytes
-        return sent * self._by_flow(arriving) * payload * self._unit_bytes / self._rtt_seconds
+        delivered = self._by_flow(self._within_links(rates * signals.reach[-1]) * self._arrives)
+        return delivered * payload * self._unit_bytes / self._rtt_seconds / self._size_bytes
+
+    def _within_links(self, rates: Floats) -> Floats:
+        """A queue that is still filling takes in more than its link sends. That has not arrived."""
+        carried = np.bincount(self._hops.ravel(), np.tile(rates, len(self._hops)))
+        limited: Floats = rates / np.maximum(carried / self._speed, 1)[self._hops].max(axis=0)
+        return limited
 
     def _signals(self) -> _Signals:
         transport = self._transport
@@ -154,14 +174,20 @@ class Spraying:
         return np.bincount(self._flows, by_path).astype(np.float64)
 
 
-def over_slow_links(
-    setup: Setup, state: LinkState, sources: Ints, targets: Ints
+def over_uneven_links(
+    setup: Setup,
+    state: LinkState,
+    sources: Ints,
+    targets: Ints,
+    size_bytes: Floats,
+    chosen: NDArray[np.bool_],
 ) -> Spraying | None:
-    """None unless the flows spray, each has a working path, and some flow's differ in speed."""
+    """Follows the `chosen` pieces, if they spray and one has paths that differ in speed."""
+    pieces = np.flatnonzero(chosen)
     values = setup.transport.evs_per_flow
-    if values == 1 or values * len(sources) > MAX_VALUES or not (state.speed < 1).any():
+    if values == 1 or values * len(pieces) > MAX_VALUES or not (state.speed < 1).any():
         return None
-    links = entropy_links(setup, state, sources, targets)
+    links = entropy_links(setup, state, sources[pieces], targets[pieces])
     works: NDArray[np.bool_] = np.all((state.loss[links] < 1) | (links < 0), axis=2)
     flows = np.nonzero(works)[0]
     links = links[works]
@@ -169,19 +195,6 @@ def over_slow_links(
     is_uneven = (np.diff(speeds) != 0) & (np.diff(flows) == 0)
     if not (works.any(axis=1).all() and is_uneven.any()):
         return None
-    paths, counts = np.unique(np.column_stack([flows, links]), axis=0, return_counts=True)
-    return Spraying(setup, state, flows=paths[:, 0], links=paths[:, 1:], values=counts)
-
-
-def slowest_seconds(spraying: Spraying, size_bytes: Floats) -> float:
-    """How long the slowest flow takes, if all start together."""
-    left_bytes = size_bytes.astype(np.float64)
-    seconds = 0.0
-    while True:
-        rates = spraying.step(left_bytes > 0)
-        step_seconds = spraying.step_seconds(seconds)
-        last_seconds = float((left_bytes / np.maximum(rates, 1e-9)).max())
-        if last_seconds <= step_seconds:
-            return seconds + last_seconds
-        left_bytes = np.maximum(left_bytes - rates * step_seconds, 0)
-        seconds += step_seconds
+    rows, counts = np.unique(np.column_stack([flows, links]), axis=0, return_counts=True)
+    paths = _Paths(flows=rows[:, 0], links=rows[:, 1:], values=counts)
+    return Spraying(setup, state, paths, pieces, size_bytes[pieces])

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 
@@ -52,6 +52,10 @@ class Load:
     busy_seconds: Floats
     latency_seconds: float
     blocked: bool = False  # some piece has no working path
+
+    def without_fabric(self) -> "Load":
+        kept = self.links % (max(_Port) + 1) != _Port.FABRIC
+        return replace(self, links=self.links[kept], busy_seconds=self.busy_seconds[kept])
 
 
 class _Port(IntEnum):

@@ -1,6 +1,7 @@
 """Times a job's flows at the packet level."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,9 @@ class PacketReplay:
             self._transfers.clear()
             self._ends.clear()
         for flow, parts in flows.items():
+            if not parts:
+                self._cut_short(flow, time_ns)
+                continue
             sources, targets, size_bytes = links.dcn.host_pairs(*links.dcn_pieces(*parts))
             if len(sources):
                 self._transfers[flow] = Transfers(
@@ -45,6 +49,17 @@ class PacketReplay:
         has_new_flows = self._transfers.keys() != self._ends.keys()
         if self._transfers and (has_new_flows or self._replayed_setup != links.dcn.setup):
             self._replay(links.dcn.setup)
+
+    def _cut_short(self, flow: int, time_ns: int) -> None:
+        """Packets cannot be recalled, so a cancelled flow shrinks to the share of its time gone."""
+        if (end := self._ends.get(flow)) is None or end.time_ns <= time_ns:
+            return
+        whole = self._transfers[flow]
+        start_ns = 1e9 * whole.start_seconds[0]
+        share = (time_ns - start_ns) / (end.time_ns - start_ns)
+        sent_bytes = np.maximum(whole.size_bytes * share, 1).astype(np.int64)
+        self._transfers[flow] = replace(whole, size_bytes=sent_bytes)
+        del self._ends[flow]
 
     def _replay(self, setup: Setup) -> None:
         from byways.cluster.network.packets.run import simulate  # loading Numba takes a second

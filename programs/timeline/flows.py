@@ -8,7 +8,7 @@ import simpy
 from byways.cluster.faults import Fault
 from byways.cluster.network.links import Traffic
 from byways.cluster.network.sharing import Completion, NewFlows
-from byways.programs.graph import Failure
+from byways.programs.graph import Failure, Job
 
 Advance = Callable[[int, NewFlows, tuple[Fault, ...]], Completion | None]  # from the time in ns
 
@@ -29,15 +29,27 @@ class Flows:
         self._advance = advance
         self._ids = itertools.count()
         self._arrivals: dict[int, simpy.Event] = {}
+        self._jobs: dict[int, Job] = {}  # by flow, as are the arrivals
         self._forecast: Completion | None = None
 
-    def start(self, traffic: tuple[Traffic, ...]) -> simpy.Event:
+    def start(self, job: Job, traffic: tuple[Traffic, ...]) -> simpy.Event:
         """Starts a flow now. The event fires when all of it has arrived, or with a `Failure`."""
         self._deliver_due()
         flow = next(self._ids)
         self._arrivals[flow] = arrival = self._env.event()
+        self._jobs[flow] = job
         self._ask({flow: traffic})
         return arrival
+
+    def cancel(self, job: Job) -> None:
+        """Frees the links that a failed job's flows hold. Their events never fire."""
+        if job not in self._jobs.values():
+            return
+        self._deliver_due()
+        flows = [flow for flow, owner in self._jobs.items() if owner is job]
+        for flow in flows:
+            del self._arrivals[flow], self._jobs[flow]
+        self._ask(dict.fromkeys(flows, ()))
 
     def add_fault(self, fault: Fault) -> None:
         self._deliver_due()
@@ -60,5 +72,6 @@ class Flows:
             return False
         self._forecast = None
         for flow in forecast.flows:
+            del self._jobs[flow]
             self._arrivals.pop(flow).succeed(_NO_PATH if flow in forecast.failed else None)
         return True

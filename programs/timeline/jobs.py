@@ -125,14 +125,14 @@ class Jobs:
         job.start_ns = self._now_ns
         if on_start is not None:
             on_start(busy_ns)
-        hidden = [self._flows.start((price.hidden_traffic,))] if price.hidden_traffic else []
+        hidden = [self._flows.start(job, (price.hidden_traffic,))] if price.hidden_traffic else []
         yield from self._run_for(job, busy_ns)
 
         dcn_start_ns = self._now_ns
         stall_end_ns = dcn_start_ns + nanoseconds(price.dcn_stall_seconds)
         yield from self._await(job, time_ns=stall_end_ns, events=hidden)
         if price.exposed_traffic is not None:
-            yield from self._await(job, events=[self._flows.start((price.exposed_traffic,))])
+            yield from self._await(job, events=[self._flows.start(job, (price.exposed_traffic,))])
 
         devices = len(job.place.devices)
         self.device_ns_by_tenant[job.tenant] += (self._now_ns - job.start_ns) * devices
@@ -154,7 +154,7 @@ class Jobs:
         yield from self._await(job, time_ns=job.launch_ns, inputs=node.inputs)
         yield from self._run_for(job, 1)  # which waits out a stall
         job.start_ns = self._now_ns
-        yield from self._await(job, inputs=node.inputs, events=[self._flows.start(traffic)])
+        yield from self._await(job, inputs=node.inputs, events=[self._flows.start(job, traffic)])
         duration_ns = self._now_ns - job.start_ns
         self._note(
             job,
@@ -182,6 +182,7 @@ class Jobs:
                 yield from steps
             except _JobFailed as failed:
                 job.failure = failed.failure
+                self._flows.cancel(job)
             job.end_ns = self._now_ns
             job.done.succeed()
             self._unfinished_gangs.pop(job, None)
