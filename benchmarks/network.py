@@ -25,22 +25,27 @@ HTSIM_OPTIONS = (
 )
 
 PERMUTATION = {"hosts": 32, "hosts_per_leaf": 8, "spines": 8, "pattern": "permutation", "seeds": 3}
-SLOW_LINKS = {  # none of these was used to fit the flow level
-    "a spine 4x slow, 256 MB": ("spine=0 factor=4", {"flow_bytes": "256MB"}),
-    "a spine 3x slow, 400 Gb/s": ("spine=2 factor=3", {"link_gbps": 400, "flow_bytes": "64MB"}),
-    "a spine 8x slow for a while": ("spine=0 factor=8 at=300us for=600us", {}),
+FAULTY_LINKS = {  # none of these was used to fit the flow level
+    "a spine 4x slow, 256 MB": ("link-slow spine=0 factor=4", {"flow_bytes": "256MB"}),
+    "a spine 3x slow, 400 Gb/s": (
+        "link-slow spine=2 factor=3",
+        {"link_gbps": 400, "flow_bytes": "64MB"},
+    ),
+    "a spine 8x slow for a while": ("link-slow spine=0 factor=8 at=300us for=600us", {}),
     "a link 5x slow, all-to-all": (
-        "leaf=0 spine=0 factor=5",
+        "link-slow leaf=0 spine=0 factor=5",
         {"hosts": 8, "hosts_per_leaf": 4, "spines": 4, "pattern": "all_to_all"},
     ),
     "a spine of two 5x slow, one flow": (
-        "spine=0 factor=5",
+        "link-slow spine=0 factor=5",
         {"spines": 2, "pattern": None, "flows": [{"src": 0, "dst": 31}]},
     ),
     "a spine 20x slow, ring": (
-        "spine=0 factor=20",
+        "link-slow spine=0 factor=20",
         {"hosts": 16, "hosts_per_leaf": 2, "spines": 4, "pattern": "ring"},
     ),
+    "all spines 4x slow": ("link-slow factor=4", {}),
+    "all links 10x slow": ("dcn-slow factor=10", {}),
 }
 
 
@@ -73,8 +78,8 @@ def long_scenarios():
             yield scenario
             if cells["transport"] == "spray_nscc":
                 yield replace(scenario, setup=replace(scenario.setup, transport=TRANSPORTS["mrc"]))
-    for name, (fault, keys) in SLOW_LINKS.items():
-        faulty = {"faults": [f"link-slow {fault}"], "transport": list(TRANSPORTS)}
+    for name, (fault, keys) in FAULTY_LINKS.items():
+        faulty = {"faults": [fault], "transport": list(TRANSPORTS)}
         yield from make_scenarios(name, PERMUTATION | keys | faulty)
 
 

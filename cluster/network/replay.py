@@ -9,6 +9,8 @@ import numpy as np
 from byways.cluster.network.links import Links, Traffic
 from byways.cluster.network.workload import Setup, Transfers
 
+_SHRINKING_ROUNDS = 3
+
 
 class FlowEnd(NamedTuple):
     """When a flow ends, and whether that is because its sender gave up."""
@@ -36,7 +38,7 @@ class PacketReplay:
             self._ends.clear()
         for flow, parts in flows.items():
             if not parts:
-                self._cut_short(flow, time_ns)
+                self._cut_short(links.dcn.setup, flow, time_ns)
                 continue
             sources, targets, size_bytes = links.dcn.host_pairs(*links.dcn_pieces(*parts))
             if len(sources):
@@ -50,16 +52,17 @@ class PacketReplay:
         if self._transfers and (has_new_flows or self._replayed_setup != links.dcn.setup):
             self._replay(links.dcn.setup)
 
-    def _cut_short(self, flow: int, time_ns: int) -> None:
-        """Packets cannot be recalled, so a cancelled flow shrinks to the share of its time gone."""
-        if (end := self._ends.get(flow)) is None or end.time_ns <= time_ns:
-            return
-        whole = self._transfers[flow]
-        start_ns = 1e9 * whole.start_seconds[0]
-        share = (time_ns - start_ns) / (end.time_ns - start_ns)
-        sent_bytes = np.maximum(whole.size_bytes * share, 1).astype(np.int64)
-        self._transfers[flow] = replace(whole, size_bytes=sent_bytes)
-        del self._ends[flow]
+    def _cut_short(self, setup: Setup, flow: int, time_ns: int) -> None:
+        """A replay cannot stop a flow, so a cancelled one shrinks until it ends about now."""
+        for _ in range(_SHRINKING_ROUNDS):
+            if (end_ns := self.end_of(flow).time_ns) <= time_ns:
+                return
+            whole = self._transfers[flow]
+            start_ns = 1e9 * whole.start_seconds[0]
+            sent_bytes = whole.size_bytes * ((time_ns - start_ns) / (end_ns - start_ns))
+            size_bytes = np.maximum(sent_bytes, 1).astype(np.int64)
+            self._transfers[flow] = replace(whole, size_bytes=size_bytes)
+            self._replay(setup)
 
     def _replay(self, setup: Setup) -> None:
         from byways.cluster.network.packets.run import simulate  # loading Numba takes a second

@@ -1,5 +1,6 @@
 """The slices' health in simulated time: what each fault does, and how a slice comes back."""
 
+import bisect
 import json
 import math
 from collections.abc import Callable, Generator, Iterable
@@ -20,6 +21,7 @@ from byways.programs.timeline.corruption import Corruption
 from byways.programs.timeline.events import Event, nanoseconds
 
 HOW_TO_BRING_BACK = "give its fault a for=, or set recovery.spare_slices"
+_NOTABLE_WAIT_SECONDS = 0.2
 
 _Steps = Generator[simpy.Event, Any, None]
 
@@ -121,7 +123,7 @@ class Health:
         """`fault` names one slice, if it needs one, and its time is now."""
         if fault.kind in FABRIC_KINDS:
             self._tell_network(fault)
-            self._note(fault, fault.kind, fault.for_seconds)
+            self._note(fault, fault.kind, fault.for_seconds, self._retry_detail(fault))
         elif fault.kind == "ici-link-down":
             self._cut_ici_link(fault)
         elif fault.kind in ("straggler", "hot-chip"):
@@ -134,6 +136,20 @@ class Health:
             self._env.process(self._preempt(fault))
         else:
             self._lose(fault, self._recover(fault, fault.for_seconds))
+
+    def _retry_detail(self, fault: Fault) -> str | None:
+        """Explains a stall that is much longer than the outage, or that ends in failure."""
+        setup = Links(self._fleet, self._config.network).dcn.setup
+        is_on_all_planes = fault.plane is None or setup.fabric.planes == 1
+        if fault.kind not in ("nic-down", "dcn-partition") or not is_on_all_planes:
+            return None
+        *retries, give_up = setup.transport.retry_seconds(setup.fabric)
+        opening = f"under {setup.transport.name}, a transfer that it stalls from the start"
+        if (index := bisect.bisect_left(retries, fault.for_seconds)) == len(retries):
+            return f"{opening} runs out of retries after {give_up:.3g} s, and fails"
+        if retries[index] > fault.for_seconds + _NOTABLE_WAIT_SECONDS:
+            return f"{opening} waits for its next retry, and resumes after {retries[index]:.3g} s"
+        return None
 
     def _cut_ici_link(self, fault: Fault) -> None:
         """A slice in which some chip cannot reach the others is lost until it can again."""
@@ -249,17 +265,20 @@ class Health:
         if seconds < math.inf:
             self._env.timeout(nanoseconds(seconds)).callbacks.append(act)
 
-    def _note(self, fault: Fault, effect: str, seconds: float) -> None:
+    def _note(self, fault: Fault, effect: str, seconds: float, detail: str | None = None) -> None:
         """A fault that never ends is recorded as an instant."""
         now_ns = int(self._env.now)
         ends = seconds < math.inf
+        labels = {"fault": fault.text, "ends": ends}
+        if detail:
+            labels["detail"] = detail
         event = Event(
             kind="fault",
             name=effect,
             start_ns=now_ns,
             end_ns=now_ns + nanoseconds(seconds) if ends else now_ns,
             slices=() if fault.slice is None else (fault.slice,),
-            labels=json.dumps({"fault": fault.text, "ends": ends}),
+            labels=json.dumps(labels),
         )
         self._record(event)
         self.in_force.append(event)

@@ -12,6 +12,12 @@ from byways.programs.graph import Failure
 from byways.programs.timeline.events import nanoseconds
 from byways.programs.timeline.health import HOW_TO_BRING_BACK, Health
 
+ONE_PROCESS_NOTE = (
+    "controller.mode=multi models the costs and restarts of a process on every host, but runs the "
+    "script once: jax.process_index() is 0 and jax.process_count() is 1, so code for other "
+    "processes is not tested"
+)
+
 _LONGEST_RESTART_NS = nanoseconds(30 * 86400)
 
 

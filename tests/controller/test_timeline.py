@@ -2,12 +2,14 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from byways.cluster.config.schema import Config
 from byways.cluster.faults import parse_fault
+from byways.cluster.network.links import Traffic
 from byways.cluster.network.sharing import SharedNetwork
 from byways.cluster.slice_map import SliceMap
 from byways.examples import pipeline
@@ -20,9 +22,9 @@ from byways.programs.timeline.timeline import Timeline
 
 
 class Script:
-    def __init__(self, tpu, slices=1, seed=0, kind=Timeline, spares=0, **controller):
+    def __init__(self, tpu, slices=1, seed=0, kind=Timeline, spares=0, network=None, **controller):
         fleet = {"tpu": tpu, "slices": slices}
-        self.config = Config(fleet=fleet, controller=controller, seed=seed)
+        self.config = Config(fleet=fleet, controller=controller, network=network or {}, seed=seed)
         self.events = []
         self.slice_map = SliceMap(slices, spares)
         resources = Resources(self.slice_map, ValueTable(self.config.hardware, drop=None))
@@ -230,3 +232,40 @@ def test_a_fault_finds_its_span(trigger, seconds):
         script.add(graph.Mark("end", "slow save"))
     struck = [event.start_ns / 1e9 for event in script.events if event.kind == "fault"]
     assert struck == ([] if seconds is None else [pytest.approx(seconds, abs=0.01)])
+
+
+def send(script, source, target, size_bytes=1e9):
+    """A program on two slices that does nothing but send."""
+    job = graph.Job("send", graph.place_of(script.config.hardware, (source, target)))
+    traffic = Traffic(np.array([source]), np.array([target]), np.array([size_bytes]))
+    script.add(graph.Compute(job, (), graph.GangPrice(0, exposed_traffic=traffic)))
+    return graph.Input(job, job.place.slices)
+
+
+def test_an_aborted_programs_flow_holds_no_link():
+    def survivor_seconds(*, beside_aborted):
+        script = Script("v5e-4", 3)
+        script.inject("slice-down slice=1 at=5ms")
+        if beside_aborted:
+            send(script, 0, 4, size_bytes=1e12)
+        return script.wait(send(script, 1, 8)).clock_ns / 1e9
+
+    alone = survivor_seconds(beside_aborted=False)
+    assert alone < survivor_seconds(beside_aborted=True) < alone + 5e-3
+
+
+@pytest.mark.parametrize(
+    ("transport", "lasts", "outcome"),
+    [
+        ("spray_nscc", "for=30s", "resumes"),
+        ("ecmp_roce_pfc", "for=10s", "resumes"),
+        ("ecmp_roce_pfc", "", "runs out of retries"),
+        ("mrc", "", "runs out of retries"),
+    ],
+)
+def test_the_result_explains_a_stall_that_differs_from_its_outage(transport, lasts, outcome):
+    script = Script("v5e-4", 2, network={"transport": transport})
+    script.inject(f"dcn-partition slice=1 {lasts}")
+    answer = script.wait(send(script, 0, 4, size_bytes=1))
+    assert (answer.failure is None) == (outcome == "resumes")
+    assert f"{outcome} after {answer.clock_ns / 1e9:.3g} s" in script.events[0].labels

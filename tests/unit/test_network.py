@@ -22,6 +22,7 @@ from byways.cluster.network.packets import srv6, state
 from byways.cluster.network.packets.build import build
 from byways.cluster.network.sharing import SharedNetwork
 from byways.cluster.network.torus import Torus, ring_slowdown
+from byways.cluster.network.transports import TRANSPORTS
 
 SMALL = {"hosts": 8, "hosts_per_leaf": 2, "spines": 3, "flow_bytes": 300_000}
 
@@ -47,7 +48,9 @@ def test_the_slowest_flow_is_near_htsims(request):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"radix": 16, "planes": 4, "hosts": 32},
+        {"radix": 16, "planes": 4, "hosts": 32, "transport": "mrc"},
+        {"radix": 8, "faults": ["link-down leaf=0 spine=0", "link-down leaf=1 spine=1"]},
+        {"radix": 16, "hosts": 32, "faults": ["link-slow leaf=0 factor=4"]},
         {"radix": 4, "tiers": 3, "transport": "ecmp_nscc"},
         {"radix": 16, "hosts": 32, "faults": ["link-slow spine=1 factor=5"]},
         {
@@ -64,6 +67,24 @@ def test_the_flow_level_is_near_the_packet_level(keys):
         for level in ("packet", "flow")
     )
     assert flow["fct_max_us"] == pytest.approx(packet["fct_max_us"], rel=0.1)
+
+
+def test_mrc_on_htsims_rows_is_near_the_packet_level(request):
+    """htsim has no MRC, so its rows are run again with MRC in place of its own spraying."""
+    rows = read_table(request.config.rootpath / "benchmarks/data/htsim-runs.csv", None)
+    names = {"perm128_16MB", "perm128_16MB_slow1", "incast7_victim_16MB"}
+    chosen = {one.name: one for one, _ in rows if one.name in names}
+    assert chosen.keys() == names
+    for one in chosen.values():
+        mrc = replace(one, setup=replace(one.setup, transport=TRANSPORTS["mrc"]), seeds=1)
+        packet, flow = (measure(replace(mrc, level=level))[0] for level in ("packet", "flow"))
+        assert flow["fct_max_us"] == pytest.approx(packet["fct_max_us"], rel=0.1), one.name
+
+
+@pytest.mark.parametrize("level", ["packet", "flow"])
+def test_mrc_resumes_soon_after_an_outage(level):
+    keys = {"flows": [{"src": 0, "dst": 7}], "faults": ["nic-down host=0 at=10us for=5s"]}
+    assert 5e6 < measure(scenario(**SMALL, **keys, level=level))[0]["fct_max_us"] < 5.11e6
 
 
 def test_a_job_feels_a_slow_link_as_the_packet_level_does():
