@@ -68,6 +68,7 @@ class Jobs:
     def stamp(self, job: Job, tenant: int) -> None:
         """The client is dispatching `job` now."""
         job.tenant = tenant
+        job.dispatch_ns = self._now_ns
         job.epoch = self.health.epoch
         job.done = self._env.event()
 
@@ -84,11 +85,14 @@ class Jobs:
         self, node: graph.Compute, earlier: Sequence[simpy.Process], on_start: OnStart | None
     ) -> simpy.Process:
         """A gang starts once it is launched, its inputs are ready and `earlier` gangs end."""
+        node.job.is_program = True
+        node.job.producers = _producers(node.inputs)
         if node.is_gang:
             self._unfinished_gangs[node.job] = None
         return self._start(node.job, self._compute(node, earlier, on_start), earlier)
 
     def transfer(self, node: graph.Transfer) -> None:
+        node.job.producers = _producers(node.inputs)
         self._start(node.job, self._transfer(node))
 
     def upload(self, node: graph.Upload, end_ns: int) -> None:
@@ -246,6 +250,8 @@ class Jobs:
             device_ids=job.place.devices,
             hbm_bytes=job.hbm_bytes,
             tenant=job.tenant,
+            dispatch_ns=job.dispatch_ns,
+            producers=job.producers,
             **details,
         )
         self._record(event)
@@ -253,6 +259,14 @@ class Jobs:
     @property
     def _now_ns(self) -> int:
         return int(self._env.now)
+
+
+def _producers(inputs: graph.Inputs) -> tuple[str, ...]:
+    """The programs that made `inputs`, whether or not a transfer has moved them since."""
+    names: set[str] = set()
+    for job, _ in inputs:
+        names.update((job.name,) if job.is_program else job.producers)
+    return tuple(sorted(names))
 
 
 def _until_change(event: simpy.Event) -> _Steps:
