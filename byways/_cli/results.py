@@ -15,7 +15,8 @@ from byways._cli.options import FleetFlags
 from byways._cli.programs import DEMOS, check_program
 from byways._client.script import Script
 from byways._launcher.fleet import FleetOptions
-from byways._launcher.many_runs import Case, run_cases
+from byways._launcher.many_runs import run_cases
+from byways._launcher.warm_worker import Case
 from byways._report import comparison
 from byways._report import folder as results
 from byways.cluster.config.loader import Setting, parse_assignment
@@ -74,7 +75,6 @@ def compare(
                 example.check(chosen, embedded=embedded)
             labels.append(" ".join(f"{key}={value}" for key, value in choice) or script)
             case = Case(
-                folder_name=f"case-{len(cases)}",
                 script=replace(program, arguments=(*given, *words)),
                 options=FleetOptions(
                     chosen, shapes_only=shapes_only, strict=strict, embedded=embedded
@@ -122,7 +122,8 @@ def _run_all(
     """Returns a row for each label whose runs all worked, and the other labels."""
     summaries = defaultdict(list)
     failed = set()
-    for label, case, outcome in zip(labels, cases, run_cases(cases, out, jobs), strict=True):
+    runs = run_cases({f"case-{index}": case for index, case in enumerate(cases)}, out, jobs)
+    for label, case, outcome in zip(labels, cases, runs, strict=True):
         verdict = "ran"
         if outcome.exit_status == 0 and outcome.summary is not None:
             summaries[label].append(outcome.summary)

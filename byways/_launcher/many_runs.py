@@ -1,148 +1,194 @@
-"""Runs a script many times, for `byways compare` and for sweeps over seeds."""
+"""Runs a script many times: for `byways hunt`, `byways compare` and sweeps over seeds."""
 
+import functools
 import json
 import os
+import queue
 import shlex
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from byways._client.script import Script
+from byways._client.template import Import
 from byways._launcher.fleet import FleetOptions
 from byways._launcher.ray_runtime import connected_ray, joining_environment
+from byways._launcher.tally import Tally
+from byways._launcher.warm_worker import Case, Outcome, Site, WarmWorker
 from byways._report import folder as results
 from byways.cluster.errors import BywaysError, FleetError
 
-_FLAGS_WITH_NO_VALUE = ("-m", "--shapes-only", "--wall-clock", "--embedded", "--strict")
+_FLAGS_WITH_NO_VALUE = (
+    "-m",
+    "--shapes-only",
+    "--wall-clock",
+    "--embedded",
+    "--strict",
+    "--host-time",
+    "--discard-files",
+)
+# The variables that follow a case to another node. A private Ray's workers inherit them all.
+_PASSED_ON = ("HOME", "XDG_CACHE_HOME", "JAX_", "XLA_", "LIBTPU_", "ENABLE_PATHWAYS_")
+_TICK_WALL_SECONDS = 0.2
+
+_Submit = Callable[[Case], Future[Outcome]]
 
 
 @dataclass(frozen=True)
-class Case:
-    """One of the runs. Its results go to a subfolder with this name."""
-
-    folder_name: str
-    script: Script
-    options: FleetOptions
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a case ended. It has no summary if it never started."""
+class KeptRun:
+    """A case whose results are in `folder`. It has no summary if it never started."""
 
     exit_status: int
     folder: Path
     summary: dict[str, Any] | None
 
 
-@dataclass(frozen=True)
-class _Finished:
-    """A case's exit status and files. Its node may share no disk with the driver's."""
+class Driver:
+    """Runs cases on warm workers, up to `jobs` at once."""
 
-    exit_status: int
-    files: Mapping[str, bytes]
+    def __init__(self, submit: _Submit, jobs: int) -> None:
+        self.jobs = jobs
+        self._submit = submit
+
+    def run(self, cases: Iterable[Case], on_tick: Callable[[], None]) -> Iterator[Outcome]:
+        """Yields outcomes in order. `on_tick` is called several times a second, and may raise."""
+        waiting = iter(cases)
+        started: list[Future[Outcome]] = []
+        while True:
+            running = [future for future in started if not future.done()]
+            if started and started[0].done():
+                yield _outcome(started.pop(0))
+            elif len(running) < self.jobs and (case := next(waiting, None)) is not None:
+                started.append(self._submit(case))
+            elif started:
+                wait(running, _TICK_WALL_SECONDS, FIRST_COMPLETED)
+                on_tick()
+            else:
+                return
 
 
-def run_cases(cases: Sequence[Case], out: Path, jobs: int) -> Iterator[Outcome]:
-    """Yields their outcomes in order, and runs up to `jobs` at once."""
-    with _runner(cases[0].options, out, jobs) as start:
-        started = [start(case) for case in cases[:jobs]]
-        for index, case in enumerate(cases):
-            try:
-                finished = started.pop(0).result()
-            except Exception as error:
-                raise FleetError(f"the task of {case.folder_name} was lost: {error}") from None
-            started += map(start, cases[index + jobs : index + jobs + 1])
-            yield _keep(finished, out, case.folder_name)
+def _outcome(future: Future[Outcome]) -> Outcome:
+    try:
+        return future.result()
+    except Exception as error:
+        raise FleetError(f"a run was lost: {getattr(error, 'cause', error)}") from None
+
+
+@contextmanager
+def open_driver(options: FleetOptions, out: Path, jobs: int | None) -> Iterator[Driver]:
+    """Cases are Ray tasks, unless there is to be no Ray. With no `jobs`, there is one to a CPU."""
+    environment = {name: text for name, text in os.environ.items() if name.startswith(_PASSED_ON)}
+    with tempfile.TemporaryDirectory(prefix="byways-", ignore_cleanup_errors=True) as temporary:
+        site = Site(working_folder=os.getcwd(), temporary_folder=temporary, environment=environment)
+        driver = _on_threads(site, jobs) if options.embedded else _on_ray(site, options, out, jobs)
+        with driver as opened:
+            yield opened
+
+
+@contextmanager
+def _on_threads(site: Site, jobs: int | None) -> Iterator[Driver]:
+    idle: queue.LifoQueue[WarmWorker] = queue.LifoQueue()
+
+    def run(worker: WarmWorker, case: Case) -> Outcome:
+        try:
+            return worker.run(case)
+        finally:
+            idle.put(worker)
+
+    def submit(case: Case) -> Future[Outcome]:
+        if idle.empty():
+            worker = WarmWorker(site)
+            stack.callback(worker.close)
+            idle.put(worker)
+        return threads.submit(run, idle.get(), case)
+
+    jobs = jobs or _usable_cpus()
+    with ThreadPoolExecutor(jobs) as threads, ExitStack() as stack:
+        yield Driver(submit, jobs)
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@contextmanager
+def _on_ray(site: Site, options: FleetOptions, out: Path, jobs: int | None) -> Iterator[Driver]:
+    printed = sys.stdout
+    with connected_ray(options.config, out):
+        import ray
+
+        sys.stdout = printed  # Ray has printed its notices by now
+        site = replace(site, environment={**site.environment, **joining_environment()})
+        cpus = int(ray.cluster_resources().get("CPU", 1))
+        # A case reserves no CPU, or a script's own Ray tasks might find none; `jobs` is the limit.
+        task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy="SPREAD")(_run_task)
+        site_json = json.dumps(vars(site))
+        yield Driver(lambda case: task.remote(site_json, case).future(), jobs or max(cpus, 1))
+
+
+def _run_task(site_json: str, case: Case) -> Outcome:
+    return _worker_of_this_process(site_json).run(case)
+
+
+@functools.cache
+def _worker_of_this_process(site_json: str) -> WarmWorker:
+    """Ray keeps a job's processes between its tasks, and ends them with the job."""
+    return WarmWorker(Site(**json.loads(site_json)))
+
+
+def run_cases(cases: Mapping[str, Case], out: Path, jobs: int) -> Iterator[KeptRun]:
+    """Keeps each case's results in a subfolder with its name, and yields them in order."""
+    imports: dict[Script, Sequence[Import]] = {}
+    warmed = (replace(case, imports=imports.get(case.script)) for case in cases.values())
+    options = next(iter(cases.values())).options
+    with Tally() as tally, open_driver(options, out, jobs) as driver:
+        done = 0
+
+        def show() -> None:
+            tally.show(f"{done} of {len(cases)} runs done")
+
+        for (name, case), outcome in zip(cases.items(), driver.run(warmed, show), strict=True):
+            done += 1
+            if outcome.imports:
+                imports.setdefault(case.script, outcome.imports)
+            tally.clear()
+            yield _keep(outcome, out, name)
 
 
 def sweep(
     script: Script, options: FleetOptions, seeds: range, out: Path, typed: Sequence[str]
 ) -> int:
     """Says how to replay each seed that fails, from the command as `typed`. Returns 1 if any do."""
-    cases = []
+    cases = {}
     for seed in seeds:
         seeded = replace(options, config=options.config.model_copy(update={"seed": seed}))
-        cases.append(Case(folder_name=f"seed-{seed}", script=script, options=seeded))
+        cases[f"seed-{seed}"] = Case(script=script, options=seeded)
     failures = 0
-    for seed, outcome in zip(seeds, run_cases(cases, out, jobs=1), strict=True):
+    for seed, run in zip(seeds, run_cases(cases, out, jobs=1), strict=True):
         verdict = "ok"
-        if outcome.exit_status:
+        if run.exit_status:
             failures += 1
             replay = shlex.join(["byways", *_for_seed(typed, seed)])
-            verdict = f"exit status {outcome.exit_status}; replay: {replay}"
+            verdict = f"exit status {run.exit_status}; replay: {replay}"
         print(f"seed {seed}: {verdict}", flush=True)
     print(f"{failures} of {len(seeds)} seeds failed. Results are in {out}")
     return 1 if failures else 0
 
 
-@contextmanager
-def _runner(
-    options: FleetOptions, out: Path, jobs: int
-) -> Iterator[Callable[[Case], Future[_Finished]]]:
-    """Cases are Ray tasks on one cluster, unless they are to run with no Ray."""
-    here = os.getcwd()
-    if options.embedded:
-        with ThreadPoolExecutor(jobs) as threads:
-            yield lambda case: threads.submit(_run_case, case, {}, here)
-        return
-    printed = sys.stdout
-    environment = {k: os.environ[k] for k in ("HOME", "XDG_CACHE_HOME") if k in os.environ}
-    with connected_ray(options.config, out):
-        import ray
-
-        sys.stdout = printed  # Ray has printed its notices by now
-        environment |= joining_environment()
-        # A case mostly waits for its own actors, so it reserves no CPU; `jobs` is the limit.
-        task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy="SPREAD")(_run_case)
-        yield lambda case: task.remote(case, environment, here).future()
-
-
-def _run_case(case: Case, environment: Mapping[str, str], working_folder: str) -> _Finished:
-    with tempfile.TemporaryDirectory(prefix="byways-") as out:
-        settings = case.options.config.model_dump(mode="json")
-        settings["ray"]["address"] = environment.get("RAY_ADDRESS")
-        config = Path(out, "config.json")
-        config.write_text(json.dumps(settings))
-        command = ["byways", "run", "--config", str(config), "--out", out, *_arguments(case)]
-        with Path(out, "output.txt").open("w") as output:
-            status = subprocess.call(
-                [sys.executable, "-m", *command],
-                cwd=working_folder if os.path.isdir(working_folder) else None,
-                env={**os.environ, **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        return _Finished(status, {path.name: path.read_bytes() for path in Path(out).iterdir()})
-
-
-def _arguments(case: Case) -> list[str]:
-    flags = {
-        "--shapes-only": case.options.shapes_only,
-        "--strict": case.options.strict,
-        "--embedded": case.options.embedded,
-        "--wall-clock": case.script.wall_clock,
-        "-m": case.script.is_module,
-    }
-    chosen = [flag for flag, is_set in flags.items() if is_set]
-    return [*chosen, case.script.program, *case.script.arguments]
-
-
-def _keep(finished: _Finished, out: Path, name: str) -> Outcome:
+def _keep(outcome: Outcome, out: Path, name: str) -> KeptRun:
     try:
         folder = results.claim_subfolder(out, name)
-        for file_name, data in finished.files.items():
+        for file_name, data in outcome.files.items():
             (folder / file_name).write_bytes(data)
     except OSError as error:
         raise BywaysError(results.describe_write_error(out, [name], error)) from None
-    summary = json.loads(finished.files.get("summary.json", "null"))
-    return Outcome(exit_status=finished.exit_status, folder=folder, summary=summary)
+    summary = json.loads(outcome.files.get("summary.json", "null"))
+    return KeptRun(exit_status=outcome.exit_status, folder=folder, summary=summary)
 
 
 def _for_seed(typed: Sequence[str], seed: int) -> list[str]:

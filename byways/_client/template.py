@@ -1,0 +1,198 @@
+"""A process that has imported a script's libraries, and forks a copy of itself for each run.
+
+It has made Byways' patches, but has neither connected to a fleet nor run any of the user's code.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import os
+import pickle
+import signal
+import site
+import socket
+import sys
+import sysconfig
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection as Channel
+from pathlib import Path
+from typing import Any, NoReturn
+
+import byways
+from byways._client import connection, script
+from byways._client.file_watch import Boundary, watch_files
+from byways._client.script import Launch
+
+BOOTSTRAP = "__import__('byways._client.template', fromlist=['main']).main()"
+DUMP_STACK = signal.SIGUSR2
+IMPORTS_FILE = "imports.pickle"
+STACK_FILE = "stack.txt"
+WRITES_FILE = "writes.jsonl"
+
+
+@dataclass(frozen=True)
+class Import:
+    """A library's module, and the variables that had been set by the time it was imported."""
+
+    module: str
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a template is told once. With no `imports`, its runs note theirs."""
+
+    launch: Launch
+    imports: Sequence[Import] | None
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a template is told for each run. Its `launch.lifeline` travels as a descriptor."""
+
+    launch: Launch
+    environment: Mapping[str, str]
+    working_folder: str
+    output: Path
+    notes: Path  # a folder for the three files above
+    boundary: Boundary | None
+
+
+def main() -> None:
+    """Returns only in a fork, once its script has ended, so that Python exits as usual."""
+    requests = socket.socket(fileno=int(sys.argv[1]))
+    setup: Setup = pickle.load(sys.stdin.buffer)
+    first_environment = dict(os.environ)
+    script.prepare(setup.launch)
+    link = connection.current()
+    assert link is not None
+    _import_ahead(setup.imports or (), link)
+    link.pid = 0  # or a fork would be taken for one of the script's own children
+    gc.freeze()  # or each fork's collections would copy every page
+    requests.send(b"ready")
+    start, lifeline = _serve(requests)
+
+    _enter(start, first_environment)
+    link.pid = os.getpid()
+    link.endpoint = start.launch.endpoint
+    if setup.imports is None:
+        _note_imports(link, start.notes / IMPORTS_FILE)
+    if start.boundary is not None:
+        watch_files(start.boundary, start.notes / WRITES_FILE)
+    script.execute(Launch(endpoint=link.endpoint, script=setup.launch.script, lifeline=lifeline))
+
+
+def _import_ahead(imports: Sequence[Import], link: Any) -> None:
+    """Libraries read variables on import, so those that the script sets are set meanwhile."""
+
+    def refuse() -> NoReturn:
+        os._exit(1)  # an exception could be caught, and leave a library thinking it has no TPUs
+
+    link._connect = refuse
+    replaced: dict[str, str | None] = {}
+    for entry in imports:
+        if entry.module in sys.modules:
+            continue
+        for name, value in entry.environment.items():
+            if os.environ.get(name) != value:
+                replaced.setdefault(name, os.environ.get(name))
+                os.environ[name] = value
+        importlib.import_module(entry.module)
+    for name, before in replaced.items():
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
+    del link._connect
+    if threading.active_count() > 1:  # a fork would lack that thread
+        os._exit(1)
+
+
+def _serve(requests: socket.socket) -> tuple[Start, int]:
+    """Forks for each request, and answers with the fork's id and then its exit status."""
+    while descriptors := socket.recv_fds(requests, 1, 2)[1]:
+        channel = Channel(descriptors[0])
+        lifeline = descriptors[1]
+        with contextlib.suppress(EOFError, OSError), channel:  # its launcher may be killed
+            start: Start = channel.recv()
+            sys.stdout.flush()
+            if (pid := os.fork()) == 0:
+                requests.close()
+                return start, lifeline
+            try:
+                channel.send(pid)
+            finally:
+                _, status = os.waitpid(pid, 0)
+            channel.send(os.waitstatus_to_exitcode(status))
+        os.close(lifeline)
+    os._exit(0)
+
+
+def _enter(start: Start, first_environment: Mapping[str, str]) -> None:
+    for name, value in start.environment.items():
+        if first_environment.get(name) != value:
+            os.environ[name] = value
+    os.environ["JAX_BACKEND_TARGET"] = start.launch.endpoint.target
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_backend_target", start.launch.endpoint.target)
+    if random := sys.modules.get("numpy.random"):
+        random.seed()  # as in a new process
+    os.chdir(start.working_folder)
+    with start.output.open("ab") as output, open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    stack = os.open(start.notes / STACK_FILE, os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(DUMP_STACK, stack, all_threads=True)
+
+
+def _note_imports(link: Any, file: Path) -> None:
+    """Writes down the libraries that are imported before the script first uses the fleet."""
+    log = _ImportLog()
+    sys.meta_path.insert(0, log)
+    connect = link._connect
+
+    def note_and_connect() -> Any:
+        sys.meta_path.remove(log)
+        file.write_bytes(pickle.dumps(log.of_libraries()))
+        del link._connect
+        return connect()
+
+    link._connect = note_and_connect
+
+
+class _ImportLog:
+    """A finder that finds nothing, and remembers what it was asked for."""
+
+    def __init__(self) -> None:
+        self._first_environment = dict(os.environ)
+        self._imports: dict[str, Import] = {}
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        changes = dict(os.environ.items() - self._first_environment.items())
+        self._imports.setdefault(name, Import(module=name, environment=changes))
+
+    def of_libraries(self) -> tuple[Import, ...]:
+        return tuple(entry for entry in self._imports.values() if _is_library(entry.module))
+
+
+def _is_library(name: str) -> bool:
+    """Whether it and its packages are installed, and have finished importing."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None or getattr(spec, "_initializing", False):
+        return False
+    package = name.rpartition(".")[0]
+    if package and not _is_library(package):
+        return False
+    place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+    return is_library_file(place)
+
+
+def is_library_file(path: str) -> bool:
+    """Byways' examples count as the user's code."""
+    own = byways.__path__[0]
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    prefixes = tuple(os.path.join(folder, "") for folder in (*folders, own))
+    return path.startswith(prefixes) and not path.startswith(os.path.join(own, "examples"))
