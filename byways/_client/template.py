@@ -15,8 +15,9 @@ import socket
 import sys
 import sysconfig
 import threading
+import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection as Channel
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ from byways._client.script import Launch
 
 BOOTSTRAP = "__import__('byways._client.template', fromlist=['main']).main()"
 DUMP_STACK = signal.SIGUSR2
+CRASH_FILE = "crash.pickle"
 IMPORTS_FILE = "imports.pickle"
 STACK_FILE = "stack.txt"
 WRITES_FILE = "writes.jsonl"
@@ -57,8 +59,27 @@ class Start:
     environment: Mapping[str, str]
     working_folder: str
     output: Path
-    notes: Path  # a folder for the three files above
+    notes: Path  # a folder for the files above
     boundary: Boundary | None
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A line of code that was running."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The exception that ended a script, which may be a `SystemExit`."""
+
+    type_name: str
+    message: str
+    frames: tuple[Frame, ...]  # the innermost is last
 
 
 def main() -> None:
@@ -78,11 +99,29 @@ def main() -> None:
     _enter(start, first_environment)
     link.pid = os.getpid()
     link.endpoint = start.launch.endpoint
+    crash_file = _create(start.notes / CRASH_FILE)
     if setup.imports is None:
-        _note_imports(link, start.notes / IMPORTS_FILE)
+        _note_imports(link, _create(start.notes / IMPORTS_FILE))
     if start.boundary is not None:
         watch_files(start.boundary, start.notes / WRITES_FILE)
-    script.execute(Launch(endpoint=link.endpoint, script=setup.launch.script, lifeline=lifeline))
+    try:
+        script.execute(replace(setup.launch, endpoint=link.endpoint, lifeline=lifeline))
+    except BaseException as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        os.write(crash_file, pickle.dumps(_crash_of(error)))
+        raise
+
+
+def _create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+
+
+def _crash_of(error: BaseException) -> Crash:
+    frames = (
+        Frame(file=each.filename, line=each.lineno or 0, function=each.name, source=each.line or "")
+        for each in traceback.extract_tb(error.__traceback__)
+    )
+    return Crash(type_name=type(error).__name__, message=str(error), frames=tuple(frames))
 
 
 def _import_ahead(imports: Sequence[Import], link: Any) -> None:
@@ -144,11 +183,10 @@ def _enter(start: Start, first_environment: Mapping[str, str]) -> None:
         os.dup2(nothing.fileno(), 0)
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    stack = os.open(start.notes / STACK_FILE, os.O_WRONLY | os.O_CREAT)
-    faulthandler.register(DUMP_STACK, stack, all_threads=True)
+    faulthandler.register(DUMP_STACK, _create(start.notes / STACK_FILE), all_threads=True)
 
 
-def _note_imports(link: Any, file: Path) -> None:
+def _note_imports(link: Any, file: int) -> None:
     """Writes down the libraries that are imported before the script first uses the fleet."""
     log = _ImportLog()
     sys.meta_path.insert(0, log)
@@ -156,7 +194,7 @@ def _note_imports(link: Any, file: Path) -> None:
 
     def note_and_connect() -> Any:
         sys.meta_path.remove(log)
-        file.write_bytes(pickle.dumps(log.of_libraries()))
+        os.write(file, pickle.dumps(log.of_libraries()))
         del link._connect
         return connect()
 

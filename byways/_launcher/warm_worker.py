@@ -22,7 +22,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection as Channel
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
@@ -30,7 +30,7 @@ from byways._client import template
 from byways._client.connection import Endpoint
 from byways._client.file_watch import read_writes
 from byways._client.script import Launch, Script
-from byways._client.template import Import, Setup
+from byways._client.template import Crash, Import, Setup
 from byways._launcher import run as launcher
 from byways._launcher.fleet import FleetOptions
 from byways._launcher.ray_runtime import end_processes
@@ -89,6 +89,7 @@ class Outcome:
     # The rest is for trials.
     events: Sequence[Event] = ()
     stop: Stop | None = None
+    crash: Crash | None = None
     output: str = ""  # the script's last lines, since it last started
     stack: str = ""  # of its threads, if it was stopped
     launcher_output: str = ""
@@ -202,12 +203,11 @@ class _Worker:
             outcome = self._follow(news, case.limits or Limits(), starter.template)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         self._launcher = None
-        imports = self._notes / template.IMPORTS_FILE
         outcome = replace(
             outcome,
             exit_status=status if status >= 0 else 128 - status,
             wall_seconds=time.monotonic() - started_wall_seconds,
-            imports=pickle.loads(imports.read_bytes()) if imports.exists() else case.imports or (),
+            imports=_unpickled(self._notes / template.IMPORTS_FILE) or case.imports or (),
         )
         return self._with_files(outcome) if case.limits is None else self._with_notes(outcome)
 
@@ -357,8 +357,13 @@ class _Worker:
         def tail(name: str) -> str:
             return _tail(self._notes / name).replace(copy, os.getcwd())
 
+        crash: Crash | None = _unpickled(self._notes / template.CRASH_FILE)
+        if crash is not None:
+            frames = (replace(f, file=f.file.replace(copy, os.getcwd())) for f in crash.frames)
+            crash = replace(crash, message=crash.message.replace(copy, "."), frames=tuple(frames))
         return replace(
             outcome,
+            crash=crash,
             output=tail("script.txt"),
             stack=tail(template.STACK_FILE),
             launcher_output=tail("output.txt"),
@@ -382,6 +387,13 @@ def _new_modules(packages: set[str]) -> list[str]:
     names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
     new = [name for name in names if name not in packages and "examples" not in name]
     return [*_FLEET_MODULES, *new]
+
+
+def _unpickled(path: Path) -> Any:
+    try:
+        return pickle.loads(path.read_bytes())
+    except (FileNotFoundError, EOFError, pickle.UnpicklingError):  # the script did not get so far
+        return None
 
 
 def _tail(path: Path) -> str:

@@ -1,0 +1,89 @@
+"""Cuts a schedule down to the fewest and simplest faults that still show the same finding."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from byways._hunt.moments import Moment, Situation
+from byways._hunt.schedules import USUAL_OUTAGE_SECONDS, Schedule, Strike
+
+
+def shrink(
+    schedule: Schedule,
+    plainest_kind: str,
+    shows_finding: Callable[[Schedule], bool],
+    moments_after: Callable[[Schedule], Sequence[Moment]],
+) -> Iterator[Schedule]:
+    """Yields better and better schedules, so that its caller may stop at any time."""
+
+    def working_form(candidate: Schedule) -> Schedule | None:
+        if shows_finding(candidate):
+            return candidate
+        aimed = _aimed_again(candidate, moments_after)
+        return aimed if aimed and aimed != candidate and shows_finding(aimed) else None
+
+    for subset in _subsets(schedule):
+        if smaller := working_form(subset):
+            schedule = smaller
+            yield schedule
+            break
+    changes: list[Callable[[Strike], Strike]] = [
+        lambda strike: replace(strike, kind=plainest_kind),
+        lambda strike: replace(strike, outage_seconds=USUAL_OUTAGE_SECONDS, chip=0),
+    ]
+    for change, index in itertools.product(changes, range(len(schedule))):
+        candidate = _with(schedule, index, change(schedule[index]))
+        if candidate != schedule and (simpler := working_form(candidate)):
+            schedule = simpler
+            yield schedule
+    # A trigger in the user's terms still holds after the script has been edited.
+    for index in reversed(range(len(schedule))):
+        for trigger in schedule[index].moment.triggers:
+            candidate = _with(schedule, index, replace(schedule[index], trigger=trigger))
+            if shows_finding(candidate):
+                schedule = candidate
+                yield schedule
+                break
+
+
+def _subsets(schedule: Schedule) -> Iterator[Schedule]:
+    """The smallest come first, and among those the ones with the later faults."""
+    for size in range(1, len(schedule)):
+        yield from reversed(list(itertools.combinations(schedule, size)))
+
+
+def _with(schedule: Schedule, index: int, strike: Strike) -> Schedule:
+    return (*schedule[:index], strike, *schedule[index + 1 :])
+
+
+def _aimed_again(
+    schedule: Schedule, moments_after: Callable[[Schedule], Sequence[Moment]]
+) -> Schedule | None:
+    """Changing a fault moves all that follows it, so each is aimed anew at its like."""
+    aimed: Schedule = ()
+    for index, strike in enumerate(schedule):
+        if index and strike.moment == schedule[index - 1].moment:  # two at once
+            moment: Moment | None = aimed[-1].moment
+        else:
+            moment = _most_like(strike.moment, moments_after(aimed))
+        if moment is None:
+            return None
+        aimed = (*aimed, replace(strike, moment=moment))
+    return aimed
+
+
+def _most_like(wanted: Moment, moments: Sequence[Moment]) -> Moment | None:
+    def likeness(moment: Moment) -> tuple[bool, ...]:
+        return (
+            moment == wanted,
+            moment.site == wanted.site,
+            moment.situation == wanted.situation,
+            moment.step == wanted.step,
+            moment.site.activity == Situation.STEP,
+        )
+
+    best = max(map(likeness, moments), default=None)
+    alike = [moment for moment in moments if likeness(moment) == best]
+    if not alike:
+        return None
+    return alike[-1] if wanted.situation == Situation.RECOVERY else alike[len(alike) // 2]
