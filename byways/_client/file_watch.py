@@ -15,6 +15,8 @@ from typing import Any, Literal
 
 from byways._client import connection
 
+BOOTSTRAP = "__import__('byways._client.file_watch', fromlist=['main']).main()"
+
 # Metrics that put a script's own saves and restores on the timeline. They take no simulated time.
 FILE_WRITTEN = "byways: file written"
 FILE_READ_BACK = "byways: file read back"
@@ -38,6 +40,12 @@ class Write:
 
     path: str
     effect: Literal["created", "changed"]
+
+
+def main() -> None:
+    """Takes its two arguments from the end of the command, and returns."""
+    log = Path(sys.argv.pop())
+    watch_files(Boundary(**json.loads(sys.argv.pop())), log)
 
 
 def watch_files(boundary: Boundary, log: Path) -> None:

@@ -42,7 +42,7 @@ from byways._launcher.watchdog import (
     ProgressWatch,
     Stop,
 )
-from byways._launcher.workspace import Footprint, Workspace
+from byways._launcher.workspace import Footprint, Workspace, with_absolute_cache
 from byways._report.folder import prepare_folder
 from byways.cluster.errors import BywaysError, FleetError
 from byways.programs.compiler.client import hide_warnings
@@ -224,7 +224,7 @@ class _Worker:
         workspace = self._workspace if case.limits is not None else None
         folder = str(workspace.working_folder) if workspace else os.getcwd()
         if workspace:
-            self._environment |= {"TMPDIR": str(workspace.temporary_folder), "PWD": folder}
+            self._environment |= workspace.environment
         return Starter(
             template=self._template_for(case, folder),
             working_folder=folder,
@@ -280,7 +280,7 @@ class _Worker:
             with (self._notes / "output.txt").open("ab") as output:
                 os.dup2(output.fileno(), 1)
                 os.dup2(output.fileno(), 2)
-            options = _embedded(case.options)
+            options = replace(with_absolute_cache(case.options), embedded=True)
             if case.limits is None:
                 options = replace(options, out=prepare_folder(self._notes / "out", "--out"))
             os.chdir(starter.working_folder)
@@ -369,17 +369,6 @@ class _Worker:
             launcher_output=tail("output.txt"),
             footprint=self._workspace.reset(read_writes(self._notes / template.WRITES_FILE)),
         )
-
-
-def _embedded(options: FleetOptions) -> FleetOptions:
-    """The cache stays where it is when the working folder changes."""
-    config = options.config
-    if config.cache.dir:
-        folder = os.path.abspath(os.path.expanduser(config.cache.dir))
-        config = config.model_copy(
-            update={"cache": config.cache.model_copy(update={"dir": folder})}
-        )
-    return replace(options, config=config, embedded=True)
 
 
 def _new_modules(packages: set[str]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from byways._client.file_watch import Boundary, Write
 from byways._client.script import Script
+from byways._launcher.fleet import FleetOptions
 
 # Whatever is past these limits is linked, and can be read but not changed.
 _MOST_ENTRIES = 2000
@@ -34,6 +35,7 @@ class Workspace:
         self._users_folder = users_folder.resolve()
         self.working_folder = self._root / "work" / self._users_folder.name
         self.temporary_folder = self._root / "tmp"
+        self.environment = {"PWD": str(self.working_folder), "TMPDIR": str(self.temporary_folder)}
         self.temporary_folder.mkdir(parents=True)
         self._copy()
 
@@ -110,6 +112,16 @@ class Workspace:
                 else:
                     copy.symlink_to(path)
         self._states = dict(_states(self.working_folder))
+
+
+def with_absolute_cache(options: FleetOptions) -> FleetOptions:
+    """So that the cache stays where it is when the working folder changes."""
+    config = options.config
+    if not config.cache.dir:
+        return options
+    folder = os.path.abspath(os.path.expanduser(config.cache.dir))
+    cache = config.cache.model_copy(update={"dir": folder})
+    return replace(options, config=config.model_copy(update={"cache": cache}))
 
 
 def _is_plain_folder(path: Path) -> bool:
