@@ -1,74 +1,131 @@
-"""Trains the elastic example through seeded fault schedules, and checks its final weights.
+"""Measures `byways hunt` on the elastic example, which needs pathwaysutils.
 
-    python benchmarks/fault_schedules.py [SCHEDULES]
+    python benchmarks/fault_schedules.py soak [SCHEDULES]
+    python benchmarks/fault_schedules.py speed CHECKOUT [--embedded]
 
-It needs pathwaysutils. Set ENABLE_PATHWAYS_PERSISTENCE=1 for Orbax's other path.
+`soak` hunts for a hang or wrong weights, and samples the memory of the hunt's lasting processes.
+`speed` sets a schedule's wall time against a seed's in the sweep of another checkout of Byways.
 """
 
+import argparse
 import contextlib
-import faulthandler
-import io
-import logging
-import random
+import json
+import os
+import shutil
+import statistics
+import subprocess
 import sys
 import tempfile
+import time
+from pathlib import Path
 
-import jax
-import numpy as np
-import pathwaysutils
+import psutil
 
-import byways
-from byways.examples import elastic_train
-
-OPTIONS = "--steps 6 --pause 5 --checkpoint-every 3 --batch 6"
-TRIGGERS = ["step={step}", "at={at}s", "during=checkpoint", "during=snapshot"]
-TRIGGERS += ["during=restore", "during=reinitialize", "during=scale_up"]
-
-
-def schedule(seed):
-    """Up to four faults. A third of the schedules also lose every slice at once."""
-    draw, faults = random.Random(seed), []
-    for _ in range(draw.randint(1, 4)):
-        kind = draw.choice(["slice-down", "slice-down", "host-down", "host-stall", "preempt"])
-        trigger = draw.choice(TRIGGERS).format(step=draw.randrange(6), at=draw.randrange(40))
-        faults.append(f"{kind} slice={draw.randrange(3)} {trigger} for={draw.choice([1, 12, 90])}s")
-    at = draw.randrange(35)
-    return faults + [f"slice-down slice={i} at={at}s for=20s" for i in range(3) if seed % 3 == 0]
+ROOT = Path(__file__).resolve().parents[1]
+FLEET = ["--tpu", "v5e-1", "--slices", "2"]
+ELASTIC = [ROOT / "examples/elastic_train.py", "--steps", "4", "--checkpoint-every", "2"]
+ELASTIC += ["--batch", "2", "--seq-len", "4"]
+SMALL = [ROOT / "tests/command/scripts/planted.py", "none"]
+SAMPLE_EVERY_WALL_SECONDS = 5
 
 
-def final_weights(faults):
-    byways.sleep(1000)  # earlier outages end
-    for fault in faults:
-        byways.inject(fault)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as log:
-        trainer = elastic_train.Trainer(
-            elastic_train.parse([*OPTIONS.split(), "--checkpoints", folder])
-        )
-        weights = trainer.run()
-    return np.concatenate([x.ravel() for x in jax.tree.leaves(weights)]), log.getvalue().count(
-        "\n"
-    ) - 1
+def start(checkout, folder, *arguments, **options):
+    command = [sys.executable, "-m", "byways", *map(str, arguments)]
+    environment = {**os.environ, "PYTHONPATH": str(checkout)}
+    return subprocess.Popen(command, cwd=folder, env=environment, text=True, **options)
 
 
-def main(schedules):
-    byways.start(tpu="v5e-1", slices=3, embedded=True)
-    pathwaysutils.initialize()
-    logging.disable(logging.ERROR)
-    expected, errors, recoveries = final_weights([])[0], [], 0
-    for seed in range(schedules):
-        faulthandler.dump_traceback_later(120, exit=True)  # a hang
-        weights, attempts = final_weights(schedule(seed))
-        errors.append(np.linalg.norm(weights - expected) / np.linalg.norm(expected))
-        recoveries += attempts
-        assert errors[-1] < 1e-5, (seed, schedule(seed), errors[-1])
-        if seed % 20 == 19:  # JAX keeps every health check's program, about 25 MB a schedule
-            jax.clear_caches()
-    faulthandler.cancel_dump_traceback_later()
+def lasting_bytes(hunt):
+    """The resident memory of the driver, its workers and their templates."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        driver = psutil.Process(hunt.pid)
+        workers = driver.children()
+        templates = [c for w in workers for c in w.children() if c.cmdline() != w.cmdline()]
+        total = sum(each.memory_info().rss for each in (driver, *workers, *templates))
+    return total
+
+
+def soak(schedules):
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--embedded", "--schedules", schedules, "--same", "weights", "--out", "out"]
+        hunt = start(ROOT, folder, "hunt", *FLEET, *options, *ELASTIC)
+        samples = []
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                hunt.wait(SAMPLE_EVERY_WALL_SECONDS)
+                break
+            samples.append(lasting_bytes(hunt) / 2**20)
+            if len(samples) % 12 == 0:
+                print(f"memory: {samples[-1]:,.0f} MiB", file=sys.stderr, flush=True)
+        result = json.loads(Path(folder, "out/hunt.json").read_text())
+    tenth = max(len(samples) // 10, 1)
+    early = statistics.median(samples[tenth : 2 * tenth] or samples)
+    late = statistics.median(samples[-tenth:])
     print(
-        f"{schedules} schedules, {recoveries} recoveries; the largest relative error is "
-        f"{max(errors):.1e}"
+        f"{result['schedules']} schedules, {len(result['failures'])} findings, "
+        f"{len(result['set_aside'])} causes set aside; {early:,.0f} MiB in the second tenth of "
+        f"the run, and {late:,.0f} MiB in the last"
     )
+    return hunt.returncode
+
+
+def seed_wall_seconds(checkout, script, embedded):
+    """The time between the ends of two seeds, so that starting Ray and a cold cache are free."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = [*FLEET, *embedded, "--seed", "0-2"]
+        sweep = start(checkout, folder, "run", *options, *script, stdout=subprocess.PIPE)
+        ends = []
+        for line in sweep.stdout:
+            if line.startswith("seed"):
+                assert line.endswith("ok\n"), line
+                ends.append(time.monotonic())
+                shutil.rmtree(
+                    Path(folder, "checkpoints"), ignore_errors=True
+                )  # before the next looks
+        assert sweep.wait() == 0
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def schedule_wall_seconds(script, embedded, schedules):
+    """From the end of the fault-free runs to the hunt's result. Also returns the whole time."""
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.monotonic()
+        options = [*FLEET, *embedded, "--schedules", schedules]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        hunt = start(ROOT, folder, "hunt", *options, *script, **pipes)
+        lines = [(time.monotonic(), line) for line in hunt.stdout]
+        assert hunt.wait() == 0, "".join(line for _, line in lines)
+    first = next(when for when, line in lines if "With no faults" in line)
+    last = next(when for when, line in lines if line.startswith("No findings"))
+    return (last - first) / schedules, time.monotonic() - started
+
+
+def speed(checkout, embedded, scripts):
+    for name, script, schedules in (("small", SMALL, 60), ("elastic", ELASTIC, 24)):
+        if name in scripts:
+            seed = seed_wall_seconds(checkout, script, embedded)
+            schedule, whole = schedule_wall_seconds(script, embedded, schedules)
+            print(
+                f"{name}: {seed:.2f} s a seed, {schedule:.2f} s a schedule, "
+                f"{seed / schedule:.1f} times as fast; {schedules} schedules take {whole:.0f} s",
+                flush=True,
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("soak").add_argument("schedules", nargs="?", type=int, default=2000)
+    timing = commands.add_parser("speed")
+    timing.add_argument("checkout", type=Path)
+    timing.add_argument("--embedded", action="store_true", help="no Ray, on either side")
+    timing.add_argument("--scripts", nargs="+", choices=["small", "elastic"], default=["small"])
+    options = parser.parse_args()
+    if options.command == "soak":
+        sys.exit(soak(options.schedules))
+    speed(options.checkout.resolve(), ["--embedded"] if options.embedded else [], options.scripts)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 200)
+    main()

@@ -11,13 +11,12 @@ import argparse
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pathwaysutils
@@ -28,7 +27,8 @@ from pathwaysutils.reshard import reshard
 
 import byways
 from byways import transformer
-from byways.transformer import BATCH, PRESETS, Model, Recipe
+from byways.examples.train import counting_batches  # the batches from any step on
+from byways.transformer import PRESETS, Model, Recipe
 
 OPTIMIZER = transformer.adamw(3e-3)
 
@@ -42,25 +42,6 @@ def programs(name: str, slices: tuple[int, ...]) -> tuple[Model, Any, Any]:
     )
     model = Model(PRESETS[name], recipe, Mesh(np.array(devices), ("dp", "fsdp")))
     return model, transformer.make_init(model, OPTIMIZER), transformer.make_step(model, OPTIMIZER)
-
-
-@partial(jax.jit, static_argnames=("model", "batch", "length"))
-def draw_batch(model: Model, counter: jax.Array, batch: int, length: int) -> list[jax.Array]:
-    """The next counter, the inputs and the targets. Drawing on the devices saves an upload."""
-    key = jax.random.fold_in(jax.random.key(int(os.environ.get("BYWAYS_SEED", 0))), counter)
-    starts = model.place(jax.random.randint(key, (batch, 1), 0, model.arch.vocab), BATCH)
-    tokens = [(starts + jnp.arange(length) + shift) % model.arch.vocab for shift in (0, 1)]
-    return [model.place(counter + 1), *(model.place(x, BATCH) for x in tokens)]
-
-
-def counting_batches(
-    model: Model, first: int, batch: int, length: int
-) -> Iterator[list[jax.Array]]:
-    """Inputs and targets for each step from `first`. A sequence counts up from a random token."""
-    counter = jax.device_put(np.int32(first), model.sharding())
-    while True:
-        counter, *tokens = draw_batch(model, counter, batch, length)
-        yield tokens
 
 
 def in_memory(state: Any, kind: str) -> Any:
@@ -188,6 +169,7 @@ def main() -> None:
         weights = Trainer(options).run()
     if weights is not None:
         flat = np.concatenate([np.ravel(x) for x in jax.tree.leaves(weights)])
+        byways.record("weights", flat @ np.cos(np.arange(flat.size)))  # for `byways hunt --same`
         print(f"final weights: norm {np.linalg.norm(flat):.5f}, mean {flat.mean():.7f}")
 
 

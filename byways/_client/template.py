@@ -3,6 +3,7 @@
 It has made Byways' patches, but has neither connected to a fleet nor run any of the user's code.
 """
 
+import atexit
 import contextlib
 import faulthandler
 import gc
@@ -18,6 +19,7 @@ import threading
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from multiprocessing.connection import Connection as Channel
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +35,8 @@ CRASH_FILE = "crash.pickle"
 IMPORTS_FILE = "imports.pickle"
 STACK_FILE = "stack.txt"
 WRITES_FILE = "writes.jsonl"
+
+_LAZY_PACKAGES = ("jax", "jaxlib", "numpy")
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ def main() -> None:
     link.endpoint = start.launch.endpoint
     crash_file = _create(start.notes / CRASH_FILE)
     if setup.imports is None:
-        _note_imports(link, _create(start.notes / IMPORTS_FILE))
+        atexit.register(_ImportLog(link, _create(start.notes / IMPORTS_FILE)).write)
     if start.boundary is not None:
         watch_files(start.boundary, start.notes / WRITES_FILE)
     try:
@@ -186,34 +190,37 @@ def _enter(start: Start, first_environment: Mapping[str, str]) -> None:
     faulthandler.register(DUMP_STACK, _create(start.notes / STACK_FILE), all_threads=True)
 
 
-def _note_imports(link: Any, file: int) -> None:
-    """Writes down the libraries that are imported before the script first uses the fleet."""
-    log = _ImportLog()
-    sys.meta_path.insert(0, log)
-    connect = link._connect
-
-    def note_and_connect() -> Any:
-        sys.meta_path.remove(log)
-        os.write(file, pickle.dumps(log.of_libraries()))
-        del link._connect
-        return connect()
-
-    link._connect = note_and_connect
-
-
 class _ImportLog:
-    """A finder that finds nothing, and remembers what it was asked for."""
+    """A finder that finds nothing, and writes down which libraries it was asked for.
 
-    def __init__(self) -> None:
+    Once the script has used the fleet, an import might use it too. So from then on only the
+    packages that load parts of themselves late are noted.
+    """
+
+    def __init__(self, link: Any, file: int) -> None:
+        self._link = link
+        self._file = file
         self._first_environment = dict(os.environ)
         self._imports: dict[str, Import] = {}
+        self._is_early = True
+        sys.meta_path.insert(0, self)
+        link._connect = self._connect
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        changes = dict(os.environ.items() - self._first_environment.items())
-        self._imports.setdefault(name, Import(module=name, environment=changes))
+        if self._is_early or name.partition(".")[0] in _LAZY_PACKAGES:
+            changes = dict(os.environ.items() - self._first_environment.items())
+            self._imports.setdefault(name, Import(module=name, environment=changes))
 
-    def of_libraries(self) -> tuple[Import, ...]:
-        return tuple(entry for entry in self._imports.values() if _is_library(entry.module))
+    def write(self) -> None:
+        """Leaves out, for good, any that has yet to finish importing."""
+        self._imports = {name: each for name, each in self._imports.items() if _is_library(name)}
+        os.pwrite(self._file, pickle.dumps(tuple(self._imports.values())), 0)
+
+    def _connect(self) -> Any:
+        self._is_early = False
+        self.write()
+        del self._link._connect
+        return self._link._connect()
 
 
 def _is_library(name: str) -> bool:
@@ -230,7 +237,11 @@ def _is_library(name: str) -> bool:
 
 def is_library_file(path: str) -> bool:
     """Byways' examples count as the user's code."""
-    own = byways.__path__[0]
+    examples = os.path.join(byways.__path__[0], "examples")
+    return path.startswith(_library_folders()) and not path.startswith(examples)
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    prefixes = tuple(os.path.join(folder, "") for folder in (*folders, own))
-    return path.startswith(prefixes) and not path.startswith(os.path.join(own, "examples"))
+    return tuple(os.path.join(folder, "") for folder in (*folders, byways.__path__[0]))

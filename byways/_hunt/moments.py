@@ -10,10 +10,11 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from byways._client.file_watch import FILE_READ_BACK, FILE_WRITTEN
 from byways._report.steps import find_steps
+from byways.cluster.config.schema import Config
 from byways.programs.timeline.events import Event
 
 SLICE_LOST = "slice lost"  # the name of such a fault's event
@@ -68,28 +69,32 @@ class Moment:
 class Routine:
     """What the fault-free run teaches."""
 
-    step_program: str | None
+    step_program: str
     steps: int
     step_seconds: float
+    round_trip_ns: int  # a shorter read is a further shard of the array that was just read
     sites: frozenset[Site] = frozenset()
 
 
-def learn_routine(events: Sequence[Event]) -> Routine:
-    """The step's program is the largest of those that most steps run."""
-    if (found := find_steps(events)) is None:
-        return Routine(step_program=None, steps=0, step_seconds=0)
-    steps = found.main.steps
-    programs = [e for e in events if e.kind == "compute" and e.end_ns > steps[0].start_ns]
-    runs = Counter(event.name for event in programs)
+def learn_routine(events: Sequence[Event], config: Config) -> Routine:
+    """The step's program is the largest of those that most steps run. Some program must run."""
+    found = find_steps(events)
+    steps = found.main.steps if found else ()
+    start_ns = steps[0].start_ns if steps else 0
+    programs = [event for event in events if event.kind == "compute"]
+    runs = Counter(event.name for event in programs if event.end_ns > start_ns)
 
     def rank(event: Event) -> tuple[bool, float, int]:
         return 2 * runs[event.name] > len(steps), event.flops, event.end_ns - event.start_ns
 
-    name = max(programs, key=rank).name if programs else None
-    seconds = found.main.step_seconds or 0
-    routine = Routine(step_program=name, steps=len(steps), step_seconds=seconds)
-    sites = frozenset(moment.site for moment in find_moments(events, routine))
-    return Routine(step_program=name, steps=len(steps), step_seconds=seconds, sites=sites)
+    latency_us = config.network.dcn_latency_us if config.controller.mode == "single" else 0
+    routine = Routine(
+        step_program=max(programs, key=rank).name,
+        steps=len(steps),
+        step_seconds=(found and found.main.step_seconds) or 0,
+        round_trip_ns=round(2000 * latency_us),
+    )
+    return replace(routine, sites=frozenset(m.site for m in find_moments(events, routine)))
 
 
 def find_moments(events: Sequence[Event], routine: Routine, after_ns: int = -1) -> list[Moment]:
@@ -160,7 +165,7 @@ class _Run:
                 stretch = []
                 site = Site(Situation.STEP, event.kind, event.name)
                 yield self._moment(roundest_ns(event.start_ns, event.end_ns), site, event.slices)
-            else:
+            elif event.kind != "read" or not self._is_further_shard(event):
                 stretch.append(event)
         yield from self._in_stretch(stretch)
 
@@ -196,6 +201,9 @@ class _Run:
             spans = tuple(span.name for span in self._spans_at(time_ns))
             site = Site(activity, event.kind, event.name, spans, position)
             yield self._moment(time_ns, site, event.slices)
+
+    def _is_further_shard(self, read: Event) -> bool:
+        return read.end_ns - read.start_ns < self._routine.round_trip_ns
 
     def _time_in(self, event: Event) -> int | None:
         """A read that waits for a program is struck once that program has ended."""
@@ -258,7 +266,7 @@ class _Run:
 
     @property
     def _has_step_trigger(self) -> bool:
-        return self._has_step_spans or "step" in (self._routine.step_program or "")
+        return self._has_step_spans or "step" in self._routine.step_program
 
     def _step_at(self, time_ns: int, spans: Collection[Event]) -> int | None:
         """With no labels, steps can be counted only until a fault may have undone some."""

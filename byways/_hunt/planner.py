@@ -128,15 +128,17 @@ class Planner:
         return (strike, *(replace(strike, slice=i, outage_seconds=outage_seconds) for i in chosen))
 
     def _choose_aim(self, situation: Situation, aims: Sequence[_Aim]) -> _Aim:
-        """Of the number of earlier faults that is due, at the step that has been struck least."""
+        """Of the number of earlier faults that is due, at the time and step that were struck least."""
         depth = min(
             sorted({len(aim.earlier) for aim in aims}),
             key=lambda depth: (1 + self._tries[situation, depth]) * (1 + depth),
         )
         self._tries[situation, depth] += 1
         aims = [aim for aim in aims if len(aim.earlier) == depth]
-        step = self._least_tried("step", (aim.moment.step for aim in aims))
-        return self._random.choice([aim for aim in aims if aim.moment.step == step])
+        self._random.shuffle(aims)
+        aim = min(aims, key=lambda aim: (self._tries[aim.moment], self._tries[aim.moment.step]))
+        self._tries.update([aim.moment.step] if aim.earlier else [aim.moment, aim.moment.step])
+        return aim
 
     def _strike(self, aim: _Aim, place: Hashable) -> Strike:
         every = range(self._config.fleet.slices)

@@ -121,7 +121,7 @@ class Hunt:
         first = self._run_once(())
         self._check_first_run(first)
         expected = metrics_of(first.events)
-        routine = learn_routine(first.events)
+        routine = learn_routine(first.events, self._config)
         self._judge = Judge(
             routine=routine,
             slices=self._config.fleet.slices,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from byways._launcher.fleet import FleetOptions
 _MOST_ENTRIES = 2000
 _MOST_BYTES = 256 * 2**20
 _ALWAYS_LINKED = (".git", "byways-runs", "node_modules")
+_SOURCE_PREFIX = "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX"  # which JAX cuts from files' names
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Workspace:
         self.working_folder = self._root / "work" / self._users_folder.name
         self.temporary_folder = self._root / "tmp"
         self.environment = {"PWD": str(self.working_folder), "TMPDIR": str(self.temporary_folder)}
+        if _SOURCE_PREFIX not in os.environ:  # or each copy's programs would miss the cache
+            self.environment[_SOURCE_PREFIX] = f"^{re.escape(str(self.working_folder))}/"
         self.temporary_folder.mkdir(parents=True)
         self._copy()
 

@@ -5,9 +5,10 @@ import pytest
 
 
 @pytest.mark.long
-def test_a_few_seeded_schedules(request):
+def test_a_short_hunt_over_the_elastic_example(request):
     script = request.config.rootpath / "benchmarks/fault_schedules.py"
-    run = subprocess.run([sys.executable, script, "4"], capture_output=True, text=True, timeout=280)
+    command = [sys.executable, script, "soak", "8"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert run.returncode == 0, run.stderr[-3000:]
-    assert run.stdout.startswith("4 schedules, ")
-    assert " 0 recoveries" not in run.stdout
+    assert "in a recovery" in run.stdout.partition("Faults struck:")[2].partition("\n")[0]
+    assert "8 schedules, 0 findings, 0 causes set aside" in run.stdout
