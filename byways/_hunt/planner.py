@@ -128,7 +128,7 @@ class Planner:
         return (strike, *(replace(strike, slice=i, outage_seconds=outage_seconds) for i in chosen))
 
     def _choose_aim(self, situation: Situation, aims: Sequence[_Aim]) -> _Aim:
-        """Of the number of earlier faults that is due, at the time and step that were struck least."""
+        """Of the number of earlier faults that is due, at the time and step struck least."""
         depth = min(
             sorted({len(aim.earlier) for aim in aims}),
             key=lambda depth: (1 + self._tries[situation, depth]) * (1 + depth),
