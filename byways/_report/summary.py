@@ -140,7 +140,7 @@ def step_summary(steps: Steps | None, fleet: Fleet) -> dict[str, Any]:
         "steps": {
             **_step_counts(main),
             "model_flops_per_second_per_chip": rate,
-            "programs": _programs_per_step(main),
+            "programs": programs_per_step(main),
             "delay_seconds": main.delay_seconds,
             "tenants": tenants,
         },
@@ -163,7 +163,7 @@ def _step_counts(own: TenantSteps) -> dict[str, Any]:
     }
 
 
-def _programs_per_step(own: TenantSteps) -> list[dict[str, Any]]:
+def programs_per_step(own: TenantSteps) -> list[dict[str, Any]]:
     runs: dict[tuple[str, str], float] = defaultdict(float)
     seconds: dict[tuple[str, str], float] = defaultdict(float)
     for share in own.programs:
