@@ -217,3 +217,24 @@ PRIORS = {
     )
     for chip, rate in _PRIOR_VECTOR_RATES.items()
 }
+
+# ---- Compile times
+
+
+@dataclass(frozen=True)
+class CompileRates:
+    """The TPU compiler's time for each distinct kernel, on any chip."""
+
+    matmul_seconds: float
+    reduction_seconds: float
+    pallas_seconds: float  # times the square root of the kernel's instructions
+
+
+# Fitted to kernels.csv by `benchmarks/compile_times.py`, whose left-out errors give the factor.
+COMPILE_RATES = CompileRates(matmul_seconds=0.39, reduction_seconds=0.12, pallas_seconds=0.038)
+COMPILE_UNCERTAINTY_FACTOR = 4.3
+MOST_MEASURED_KERNELS = 40  # distinct ones, in a program of kernels.csv
+
+# Assumed: no measured program is small enough, or has enough plain kernels, to show these.
+COMPILE_BASE_SECONDS = 0.05
+COMPILE_OTHER_KERNEL_SECONDS = 0.01

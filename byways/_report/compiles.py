@@ -1,9 +1,10 @@
 """Keeps count of a run's compiles: their prices, the cache's part, and why each happened."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from byways.cluster.calibration import COMPILE_UNCERTAINTY_FACTOR, MOST_MEASURED_KERNELS
 from byways.programs.compiler.cache import Lookup
 from byways.programs.cost.price import Price
 from byways.programs.journal import Compilation, Signature
@@ -49,6 +50,8 @@ class Compiles:
         self.slowest: dict[str, Price] = {}
         self.counts: Counter[str] = Counter()
         self.repeats: Counter[str] = Counter()  # of compiles on the same devices as the last
+        self.seconds: dict[str, float] = defaultdict(float)  # that TPUs would take, for all of them
+        self._extrapolated: set[str] = set()
         self.unpriced: set[str] = set()
         self.assumed: set[str] = set()
 
@@ -59,6 +62,9 @@ class Compiles:
         last = self._swap_signature(name, signature)
         self._lookups[lookup] += 1
         self.counts[name] += 1
+        self.seconds[name] += compilation.price.compile_seconds
+        if compilation.price.compiled_kernels > MOST_MEASURED_KERNELS:
+            self._extrapolated.add(name)
         if last is not None and last.devices_hash == signature.devices_hash:
             self.repeats[name] += 1
         if (last is not None or lookup != "hit") and len(self._causes) < _MOST_KEPT:
@@ -79,6 +85,17 @@ class Compiles:
             self.slowest[name] = price
         self.unpriced.update(f"{name}: {note}" for note in price.unpriced)
         self.assumed.update(f"{name}: {note}" for note in price.assumed)
+
+    def time_summary(self) -> dict[str, Any]:
+        """As with an empty compilation cache, whatever Byways' own cache held."""
+        seconds = sum(self.seconds.values())
+        factor = COMPILE_UNCERTAINTY_FACTOR
+        return {
+            "count": self.counts.total(),
+            "seconds": seconds,
+            "seconds_range": [seconds / factor, seconds * factor],
+            "extrapolated": sorted(self._extrapolated),
+        }
 
     def cache_summary(self) -> dict[str, Any]:
         hits = self._lookups["hit"]

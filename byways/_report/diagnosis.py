@@ -7,6 +7,7 @@ from typing import Any
 
 from byways._report.compiles import Compiles
 from byways._report.steps import Steps, TenantSteps
+from byways._report.text import rough_duration
 from byways.cluster.calibration import TIME_UNCERTAINTY
 from byways.cluster.topology import Fleet
 from byways.programs.cost import ranges
@@ -14,6 +15,8 @@ from byways.programs.cost.explain import bottleneck, explanation
 
 _MANY_COMPILES = 4
 _MOSTLY_IDLE = 0.5
+_NOTABLE_SHARE = 0.2  # of the run
+_LONG_COMPILE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,11 @@ def diagnose(
         "step_seconds_range": seconds_range,
         "bottleneck": _bottleneck(totals, usage, compiles),
         "programs": {
-            name: {"compiles": compiles.counts[name], **explanation(price)}
+            name: {
+                "compiles": compiles.counts[name],
+                "compile_seconds": compiles.seconds[name],
+                **explanation(price),
+            }
             for name, price in compiles.slowest.items()
         },
         "unpriced": sorted(compiles.unpriced),
@@ -95,15 +102,42 @@ def _bottleneck(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles) ->
     if not priced:
         return "No program ran."
     name = max(priced, key=lambda name: usage.program_seconds[name])
-    runs = sum(row["runs"] for row in totals["computations"] if row["name"] == name)
-    if compiles.repeats[name] + 1 >= max(_MANY_COMPILES, runs / 2):
-        return (
-            f"{name} was compiled {compiles.counts[name]} times for {runs} runs, which on TPUs "
-            "would outweigh the times here: pad its inputs to a few fixed shapes."
-        )
+    if recompiling := _recompiling(totals, usage, compiles, main=name):
+        return recompiling
     if usage.busy_fraction >= _MOSTLY_IDLE:
-        return f"In {name}: {bottleneck(compiles.slowest[name])}"
-    return _why_idle(usage)
+        sentence = f"In {name}: {bottleneck(compiles.slowest[name])}"
+    else:
+        sentence = _why_idle(usage)
+    return sentence + _long_compile(totals, compiles)
+
+
+def _recompiling(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles, main: str) -> str:
+    """Names a program of the step whose compiles keep pace with its runs."""
+    runs = {row["name"]: row["runs"] for row in totals["computations"]}
+    for name in sorted(usage.program_seconds, key=lambda name: -compiles.seconds.get(name, 0)):
+        # An eager operation is compiled for each of its shapes, but not again in each step.
+        share = 1 / 2 if name == main else 3 / 4
+        compiled = compiles.repeats[name] + 1
+        if name not in runs or compiled < max(_MANY_COMPILES, share * runs[name]):
+            continue
+        if name == main or compiles.seconds[name] > _NOTABLE_SHARE * totals["simulated_seconds"]:
+            return (
+                f"{name} was compiled {compiles.counts[name]} times for {runs[name]} runs, which "
+                f"on TPUs would take roughly {rough_duration(compiles.seconds[name])}: pad its "
+                "inputs to a few fixed shapes."
+            )
+    return ""
+
+
+def _long_compile(totals: Mapping[str, Any], compiles: Compiles) -> str:
+    seconds = sum(compiles.seconds.values())
+    if seconds < max(_LONG_COMPILE_SECONDS, totals["simulated_seconds"]):
+        return ""
+    name = max(compiles.seconds, key=lambda name: compiles.seconds[name])
+    return (
+        f" Compiling would take longer than this run, roughly {rough_duration(seconds)}, with the "
+        f"most in {name}: keep JAX's compilation cache between runs."
+    )
 
 
 def _why_idle(usage: _Usage) -> str:

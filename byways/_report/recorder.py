@@ -82,6 +82,8 @@ class Recorder:
             steps = steps_of(self._activity)
             summary = self._summary(steps, exit_status, fleet_error)
             if self._files is not None:
+                for step in steps.steps if steps else ():
+                    self._files.add(step.as_event())
                 self.write_error = self._files.write(summary)
                 self._files = None
         return summary
@@ -155,6 +157,7 @@ class Recorder:
             "goodput": goodput_summary(self._activity, steps, fleet.slices, self.clock_ns),
             **self._faults.summary(),
             **diagnose(totals, steps, self._compiles, fleet),
+            "compile": self._compiles.time_summary(),
             "cache": self._compiles.cache_summary(),
             "hbm_warnings": [
                 {"verdict": verdict, "reason": reason}

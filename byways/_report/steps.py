@@ -5,6 +5,7 @@ before the devices get to it. So a mark says only which programs are the step's.
 they have, and starts where the one before it ended, as in ml-goodput-measurement.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -57,6 +58,18 @@ class Step:
     @property
     def failed(self) -> bool:
         return self.unsteady == "failed"
+
+    def as_event(self) -> Event:
+        labels = json.dumps({"step": self.number, "kept": self.kept, "unsteady": self.unsteady})
+        return Event(
+            "step",
+            f"step {self.number}",
+            self.start_ns,
+            self.end_ns,
+            labels=labels,
+            failed=self.failed,
+            tenant=self.tenant,
+        )
 
 
 @dataclass(frozen=True)

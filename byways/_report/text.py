@@ -27,6 +27,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
+def rough_duration(seconds: float) -> str:
+    """To two digits, for a figure that is known only within a factor."""
+    return f"{float(f'{seconds:.2g}'):,g} s"
+
+
 def with_range(as_text: Callable[[float], str], figure: float, bounds: Sequence[float]) -> str:
     low, high = map(as_text, bounds)
     return as_text(figure) if low == high else f"{as_text(figure)} ({low} to {high})"
@@ -63,8 +68,7 @@ def describe_run(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
             f"HBM {warning['verdict']}: {warning['reason'].partition('. ')[0]}", style="yellow"
         )
     yield from _differences_from_tpus(summary)
-    cache = summary["cache"]
-    yield Text(f"Programs compiled: {cache['misses']}; found in the cache: {cache['hits']}.")
+    yield Text(_compiles(summary))
     yield from _faults(summary)
     if summary["shapes_only"]:
         yield Text(
@@ -92,6 +96,17 @@ def _step(summary: Mapping[str, Any]) -> str:
             f" MFU: {summary['steady_mfu']:.1%} "
             f"({summary['mfu']:.1%} over the whole run, with recomputation)."
         )
+    return text
+
+
+def _compiles(summary: Mapping[str, Any]) -> str:
+    cache = summary["cache"]
+    predicted = summary["compile"]
+    text = f"Programs compiled: {cache['misses']}; found in the cache: {cache['hits']}."
+    if predicted["seconds"]:
+        seconds = with_range(rough_duration, predicted["seconds"], predicted["seconds_range"])
+        text += f" For TPUs they would take {seconds} to compile"
+        text += ", by extrapolation." if predicted["extrapolated"] else "."
     return text
 
 

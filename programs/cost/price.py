@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from byways.cluster.network.links import Links, Traffic
 from byways.cluster.topology import Devices
 from byways.programs.cost import loops, scheduling
 from byways.programs.cost.collectives import Collectives
+from byways.programs.cost.compile_time import compile_work
 from byways.programs.cost.fused import Fused
 from byways.programs.cost.fusion import Kernel, Plan
 from byways.programs.cost.ground import outside_ground
@@ -75,6 +76,8 @@ class Price:
     # Seconds of the run, by the name of what lies outside the measured ground. The most first.
     seconds_outside: tuple[tuple[str, float], ...] = ()
     schedule: Schedule = field(default_factory=Schedule)
+    compile_seconds: float = 0  # on a TPU's host, once
+    compiled_kernels: int = 0  # the distinct ones, besides Pallas kernels
 
     @property
     def model_flops(self) -> float:
@@ -164,10 +167,18 @@ def price_program(
     chip = links.fleet.chip
     collectives = Collectives(devices, links.fleet)
     try:
-        return price_fused(Fused(program, chip), collectives, links, counts, with_schedule=True)
+        return _full_price(Fused(program, chip), collectives, links, counts)
     except Exception as error:  # a gap in the model must not stop a program that can run
         opaque = Fused(program.without_body(error), chip)
-        return price_fused(opaque, collectives, links, with_schedule=True)
+        return _full_price(opaque, collectives, links, counts=None)
+
+
+def _full_price(
+    fused: Fused, collectives: Collectives, links: Links, counts: Mapping[int, int] | None
+) -> Price:
+    price = price_fused(fused, collectives, links, counts, with_schedule=True)
+    work = compile_work(fused.plan)
+    return replace(price, compile_seconds=work.seconds(), compiled_kernels=work.kernels)
 
 
 def price_fused(

@@ -62,7 +62,12 @@ def run(out, *entries, clock_ns=4 * S):
 
 def drawn(out):
     events = json.loads(gzip.decompress((out / "trace.json.gz").read_bytes()))["traceEvents"]
-    return [event for event in events if event["ph"] == "X"]
+    return [event for event in events if event["ph"] == "X" and event["cat"] != "step"]
+
+
+def recorded(out):
+    """The journal's events, without the steps that were found in them."""
+    return pq.read_table(out / "events.parquet", filters=[("kind", "!=", "step")])
 
 
 def contents(out):
@@ -155,7 +160,7 @@ def test_an_interrupted_folder_with_no_marker_is_reused(tmp_path, kept_bytes):
     with gzip.GzipFile("trace.json.gz", "wb", fileobj=(unfinished := io.BytesIO())):
         (tmp_path / "trace.json.gz").write_bytes(unfinished.getvalue()[:kept_bytes])
     run(tmp_path, WORK)
-    assert len(drawn(tmp_path)) == pq.read_table(tmp_path / "events.parquet").num_rows == 1
+    assert len(drawn(tmp_path)) == recorded(tmp_path).num_rows == 1
 
 
 @pytest.mark.parametrize("text", ["", "mine"])
@@ -187,7 +192,7 @@ def test_results_survive_a_removed_folder(tmp_path, recreated):
         out.mkdir()
     recorder.add(page(WORK))
     recorder.finish(0, None)
-    assert len(drawn(out)) == pq.read_table(out / "events.parquet").num_rows == 3001
+    assert len(drawn(out)) == recorded(out).num_rows == 3001
     assert (out / "report.html").exists()
     folder.prepare_folder(out, "--out")
 
@@ -226,7 +231,7 @@ def test_odd_names(tmp_path, name, shown):
         journal.Compilation(name, SIGNATURE, PRICE, ("miss",)),
         journal.Unpriced(name),
     )
-    assert pq.read_table(tmp_path / "events.parquet")["name"].to_pylist() == [shown] * 3
+    assert recorded(tmp_path)["name"].to_pylist() == [shown] * 3
     assert list(summary["programs"]) == [summary["computations"][0]["name"]] == [shown]
 
 
@@ -237,7 +242,7 @@ def test_times_past_int64(tmp_path):
     summary = run(tmp_path, fault, huge, Event("span", "step", 0, 2**64), clock_ns=2**65)
     assert summary["faults"][0]["end_seconds"] == pytest.approx(1e21)
     assert summary["goodput"]["fraction"] == pytest.approx(0.5)
-    assert pq.read_table(tmp_path / "events.parquet")["end_ns"][0].as_py() == 2**63 - 1
+    assert recorded(tmp_path)["end_ns"][0].as_py() == 2**63 - 1
 
 
 @pytest.mark.parametrize(
@@ -281,3 +286,39 @@ def test_overlapping_events_do_not_search_every_lane(tmp_path):
     run(tmp_path, *[Event("span", "s", 0, Counted(S))] * 2000)
     assert len({entry["tid"] for entry in drawn(tmp_path)}) == 2000
     assert 0 < Counted.comparisons < 2000 * 30
+
+
+def test_the_steps_that_were_found_join_the_events(tmp_path):
+    run(tmp_path, WORK, replace(WORK, start_ns=2 * S, end_ns=3 * S))
+    rows = pq.read_table(tmp_path / "events.parquet", filters=[("kind", "=", "step")]).to_pylist()
+    assert [(row["name"], row["start_ns"], row["end_ns"]) for row in rows] == [
+        ("step 0", 0, S),
+        ("step 1", S, 3 * S),
+    ]
+
+
+def compiled(name, seconds, size=4, kernels=3):
+    signature = replace(SIGNATURE, argument_types=(f"f32[{size}]",))
+    price = replace(PRICE, compile_seconds=seconds, compiled_kernels=kernels)
+    return journal.Compilation(name, signature, price, ("hit",))
+
+
+STEPS = [replace(WORK, start_ns=i * S, end_ns=(i + 1) * S, flops=1) for i in range(4)]
+
+
+@pytest.mark.parametrize(("seconds", "is_named"), [(5, False), (200, True)])
+def test_a_long_compile_joins_the_bottleneck(tmp_path, seconds, is_named):
+    summary = run(tmp_path, compiled("train", seconds, kernels=500), compiled("init", 1), *STEPS)
+    low, high = summary["compile"]["seconds_range"]
+    assert low < summary["compile"]["seconds"] == seconds + 1 < high
+    assert summary["compile"]["extrapolated"] == ["train"]
+    assert summary["bottleneck"].startswith("In train")
+    assert ("roughly 200 s, with the most in train" in summary["bottleneck"]) == is_named
+
+
+def test_a_small_program_that_is_compiled_in_each_step_is_the_bottleneck(tmp_path):
+    pads = [replace(step, name="pad", start_ns=step.end_ns - 1, flops=0) for step in STEPS]
+    compiles = [compiled("pad", 0.5, size) for size in range(4)]
+    summary = run(tmp_path, compiled("train", 1), *compiles, *STEPS, *pads)
+    assert summary["bottleneck"].startswith("pad was compiled 4 times for 4 runs")
+    assert "roughly 2 s" in summary["bottleneck"]
