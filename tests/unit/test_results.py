@@ -21,6 +21,7 @@ from byways.cluster.config.schema import Config
 from byways.cluster.errors import ConfigError
 from byways.programs import journal
 from byways.programs.cost.price import Price
+from byways.programs.cost.schedule import Schedule
 from byways.programs.graph import GangPrice
 from byways.programs.timeline.events import Event
 
@@ -31,7 +32,7 @@ WORK = Event("compute", "train", 0, S, (0,), (1,))
 PRICE = Price(
     **{field.name: 0 for field in fields(Price)}
     | {"mxu_seconds": 1, "ops": (), "unpriced": (), "assumed": (), "seconds_outside": ()}
-    | {"gang": GangPrice(compute_seconds=1)}
+    | {"gang": GangPrice(compute_seconds=1), "schedule": Schedule()}
 )
 SIGNATURE = journal.Signature(0, ("f32[4]",), devices_hash=1, shardings_hash=2, code_hash=3)
 WASTED = "WASTED_PROGRESS_FROM_DISRUPTION"
