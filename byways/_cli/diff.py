@@ -113,27 +113,36 @@ def _print(changes: Mapping[str, Any]) -> None:
         print(f"{row['key']}: {json.dumps(row['before'])} -> {json.dumps(row['after'])}")
     if changes["settings"]:
         print()
-    print_table(["", "before", "after", "change"], _figure_rows(changes["figures"]))
-    if changes["programs"]:
-        print()
-        rows = [
-            _seconds_row(row["name"], row["before"], row["after"]) for row in changes["programs"]
-        ]
-        print_table(["Program, in a step", "before", "after", "change"], rows[:_MOST_ROWS])
-    if operations := list(_operation_rows(changes)):
-        print()
-        print_table(["Operation, in a step", "before", "after", "change"], operations)
-    if badput := [row for row in changes["goodput_seconds"] if _is_notable(row, changes)]:
-        print()
-        rows = [_seconds_row(row["kind"], row["before"], row["after"]) for row in badput]
-        print_table(["Badput, in the run", "before", "after", "change"], rows)
+    tables = {
+        "": _figure_rows(changes["figures"]),
+        "Program, in a step": _program_rows(changes),
+        "Operation, in a step": _operation_rows(changes),
+        "HBM, at the peak": _hbm_rows(changes),
+        "Badput, in the run": _badput_rows(changes),
+    }
+    for title, found in tables.items():
+        if rows := list(found):
+            print_table([title, "before", "after", "change"], rows)
+            print()
     for note in changes["notes"]:
         print(note)
 
 
-def _is_notable(row: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
-    run_seconds = max(changes["figures"]["simulated_seconds"].values())
-    return row["kind"] != "GOODPUT" and abs(row["after"] - row["before"]) >= 0.01 * run_seconds
+def _program_rows(changes: Mapping[str, Any]) -> Iterator[list[str]]:
+    for row in changes["programs"][:_MOST_ROWS]:
+        yield _row(row["name"], row["before"], row["after"])
+
+
+def _hbm_rows(changes: Mapping[str, Any]) -> Iterator[list[str]]:
+    for row in changes["hbm_bytes"][:_MOST_ROWS]:
+        yield _row(row["buffers"], row["before"], row["after"], as_text=size_text)
+
+
+def _badput_rows(changes: Mapping[str, Any]) -> Iterator[list[str]]:
+    least_seconds = 0.01 * max(changes["figures"]["simulated_seconds"].values())
+    for row in changes["goodput_seconds"]:
+        if row["kind"] != "GOODPUT" and abs(row["after"] - row["before"]) >= least_seconds:
+            yield _row(row["kind"], row["before"], row["after"])
 
 
 def _figure_rows(figures: Mapping[str, Any]) -> Iterator[list[str]]:
@@ -154,7 +163,7 @@ def _change(figure: str, old: float, new: float) -> str:
 def _operation_rows(changes: Mapping[str, Any]) -> Iterator[list[str]]:
     operations = changes["operations"]
     for row in operations[:_MOST_ROWS]:
-        yield _seconds_row(_describe(row), row["before"]["seconds"], row["after"]["seconds"])
+        yield _row(_describe(row), row["before"]["seconds"], row["after"]["seconds"])
     if rest := operations[_MOST_ROWS:]:
         yield [f"{len(rest)} more", "", "", _signed(sum(row["change_seconds"] for row in rest))]
     if abs(changes["unexplained_seconds"] or 0) >= 1e-7:
@@ -174,10 +183,12 @@ def _describe(row: Mapping[str, Any]) -> str:
     return text
 
 
-def _seconds_row(title: str, old: float, new: float) -> list[str]:
-    cells = [duration(seconds) if seconds else "none" for seconds in (old, new)]
-    return [title, *cells, _signed(new - old)]
+def _row(
+    title: str, old: float, new: float, as_text: Callable[[float], str] = duration
+) -> list[str]:
+    cells = [as_text(amount) if amount else "none" for amount in (old, new)]
+    return [title, *cells, _signed(new - old, as_text)]
 
 
-def _signed(seconds: float) -> str:
-    return ("-" if seconds < 0 else "+") + duration(abs(seconds))
+def _signed(amount: float, as_text: Callable[[float], str] = duration) -> str:
+    return ("-" if amount < 0 else "+") + as_text(abs(amount))

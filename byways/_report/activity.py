@@ -154,7 +154,7 @@ class TenantActivity:
 
     def __init__(self) -> None:
         self.producers: dict[str, set[str]] = defaultdict(set)  # by the program that they feed
-        self.large_reads = Intervals()
+        self.copies_out = Intervals()  # of HBM, as in a save or a snapshot that has no span
         self.delays: dict[str, Intervals] = defaultdict(Intervals)  # sleeps, and transfers by name
         self._spans: dict[tuple[str, bool], Intervals] = defaultdict(Intervals)  # by name, failure
         self._marks: dict[str | None, _MarkLog] = defaultdict(_MarkLog)
@@ -174,8 +174,10 @@ class TenantActivity:
             self._spans[event.name, event.failed].add(event.start_ns, event.end_ns)
         elif event.kind in ("sleep", "transfer", "upload"):
             self.delays[event.name].merge(event.start_ns, event.end_ns)
+            if event.name.startswith("PCIe") and event.dispatch_ns is not None:
+                self.copies_out.merge(event.dispatch_ns, event.dispatch_ns)
         elif event.kind in ("read", "store") and event.size_bytes >= _LARGE_READ_BYTES:
-            self.large_reads.add(event.start_ns, event.end_ns)
+            self.copies_out.merge(event.start_ns, event.end_ns)
 
     def spans(self, *names: str) -> Times:
         return rows_of(self.completed_spans(*names), *(self._spans[n, True].rows() for n in names))

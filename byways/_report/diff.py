@@ -32,6 +32,7 @@ class Run:
     settings: Mapping[str, Any]  # by dotted key
     figures: Mapping[str, float | None]
     goodput_seconds: Mapping[str, float]
+    hbm_buffers: Mapping[str, float]  # the bytes at the peak, by role and name
     step_programs: list[dict[str, Any]]  # as in the summary's `steps.programs`
     records: Mapping[str, ProgramRecord]
     costliest_ops: Mapping[str, list[dict[str, Any]]]  # by program name
@@ -108,6 +109,7 @@ def _run_of(folder: Path, summary: dict[str, Any]) -> Run:
             "simulated_seconds": summary["simulated_seconds"],
         },
         goodput_seconds=goodput.get("seconds", {}),
+        hbm_buffers=_hbm_buffers(summary),
         step_programs=summary["steps"]["programs"] if summary["steps"] else [],
         records=read_programs(folder),
         costliest_ops={name: row["costliest_ops"] for name, row in summary["programs"].items()},
@@ -132,6 +134,15 @@ def _steps_found_again(folder: Path, summary: Mapping[str, Any]) -> dict[str, An
     }
 
 
+def _hbm_buffers(summary: Mapping[str, Any]) -> dict[str, float]:
+    """At the fullest moment, which is an overflow if there was one."""
+    peaks = summary.get("hbm_peaks", ())
+    sizes: dict[str, float] = defaultdict(int)
+    for buffers in max(peaks, key=lambda peak: peak["needed_bytes"])["buffers"] if peaks else ():
+        sizes[f"{buffers['role']} {buffers['name']}".strip()] += buffers["size_bytes"]
+    return sizes
+
+
 def _ending(summary: Mapping[str, Any]) -> str | None:
     if summary["fleet_error"]:
         return f"its fleet failed: {summary['fleet_error']}"
@@ -151,6 +162,7 @@ def diff_runs(before: Run, after: Run) -> dict[str, Any]:
     has_schedules = all(
         row["program"] in run.records for run in (before, after) for row in run.step_programs
     )
+    has_buffers = before.hbm_buffers and after.hbm_buffers
     costs = _scheduled_costs if has_schedules else _listed_costs
     operations = _operation_changes(costs(before), costs(after))
     unexplained = None
@@ -171,6 +183,9 @@ def diff_runs(before: Run, after: Run) -> dict[str, Any]:
             for name, old in before.figures.items()
         },
         "goodput_seconds": _changes("kind", before.goodput_seconds, after.goodput_seconds),
+        "hbm_bytes": _changes("buffers", before.hbm_buffers, after.hbm_buffers)
+        if has_buffers
+        else [],
         "programs": _changes("name", _program_seconds(before), _program_seconds(after)),
         "operations": operations,
         "unexplained_seconds": unexplained,

@@ -214,7 +214,7 @@ class _StepFinder:
             "failed": self._failed,
             "start-up": resumed.copy(),
             "outage": outage_ns + suspended_ns > 0,
-            "save": (saving_ns > 0) | self._after_occasional_reads(),
+            "save": (saving_ns > 0) | self._after_occasional_copies(),
             "other programs": self._after_occasional_programs(),
         }
         is_plain = ~np.any(list(reasons.values()), axis=0)
@@ -338,8 +338,8 @@ class _StepFinder:
         is_regular = flags[1:-1].sum() >= REGULAR_SHARE * (self._count - 1)
         return np.zeros(self._count, bool) if is_regular else flags[:-1]
 
-    def _after_occasional_reads(self) -> Flags:
-        starts_ns = self._script.large_reads.rows()[:, 0]
+    def _after_occasional_copies(self) -> Flags:
+        starts_ns = self._script.copies_out.rows()[:, 0]
         return self._if_occasional(np.searchsorted(self._marks.intervals[:, 1], starts_ns, "right"))
 
     def _after_occasional_programs(self) -> Flags:
