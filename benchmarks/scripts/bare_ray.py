@@ -1,13 +1,14 @@
-"""The same work as timed.py, on plain Ray actors, under the same private Ray."""
+"""The same work as timed.py, on plain actors of a stock Ray with no dashboard.
 
+speed.py gives it the environment that keeps Ray on loopback.
+"""
+
+import logging
 import subprocess
 import sys
-import time
 
-from timing import COPIES, ROUND_TRIPS, median_seconds
-
-from byways._launcher.ray_runtime import connected_ray
-from byways.cluster.config.schema import Config
+import ray
+from timing import COPIES, ROUND_TRIPS, median_seconds, wall_seconds
 
 
 class Worker:
@@ -50,12 +51,10 @@ def first():
     script = subprocess.Popen([sys.executable, "-c", "import jax.numpy"])
     ray.get([host.jit.remote(), *(other.add.remote() for other in others)])
     script.wait()
-    return time.monotonic()
+    return wall_seconds()
 
 
-with connected_ray(Config(), None):
-    import ray
-
-    Actor = ray.remote(num_cpus=0)(Worker)
-    for name in sys.argv[1:]:
-        print(globals()[name](), file=sys.__stdout__, flush=True)
+ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+Actor = ray.remote(num_cpus=0)(Worker)
+for name in sys.argv[1:]:
+    print(globals()[name](), flush=True)

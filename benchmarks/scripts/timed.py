@@ -1,12 +1,11 @@
 """Prints the wall seconds of each named piece of work, on whichever backend JAX has."""
 
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import COPIES, ROUND_TRIPS, median_seconds
+from timing import COPIES, ROUND_TRIPS, median_seconds, wall_seconds
 
 
 def chain():
@@ -75,7 +74,7 @@ def read_shards():
 
 def first():
     jax.jit(lambda x: x + 1)(np.float32(1)).block_until_ready()
-    return time.monotonic()
+    return wall_seconds()
 
 
 for name in sys.argv[1:]:

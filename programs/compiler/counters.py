@@ -20,6 +20,11 @@ _CONDITIONALS = ("stablehlo.case", "stablehlo.if")
 _MANUAL = "sdy.manual_computation"
 
 
+def may_have_control_flow(code: bytes) -> bool:
+    """Without parsing: a portable artifact lists the names of its kinds of operation."""
+    return any(name in code for name in (b"while_v", b"case_v", b"if_v"))
+
+
 def number_control_flow(module: Any, only: Collection[object] | None = None) -> int:
     """Gives loops and conditionals their slots. Returns how many slots there are."""
     slots = 0

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,7 @@ class _Reader:
         self._devices = modules.integer(module.operation, "mhlo.num_partitions", 1)
         self._devices *= modules.integer(module.operation, "mhlo.num_replicas", 1)
         self._types: dict[Any, tuple[str, tuple[int, ...]]] = {}
+        self._origin = cache(locations.origin)  # a loop that is unrolled repeats its locations
         self._caller = locations.Origin()  # of the call that is being inlined
         self._transposes: dict[Tensor, Op] = {}  # by their results
         self._seen: dict[Any, tuple[Tensor, ...]] = {}  # the results of this block's operations
@@ -168,7 +170,7 @@ class _Reader:
             if key in self._seen:
                 return self._seen[key]
             self._seen[key] = read.outputs
-        origin = locations.origin(_located(op).location).within(self._caller)
+        origin = self._origin(_located(op).location).within(self._caller)
         ops.append(replace(read, source=origin.source, scope=origin.scope))
         return read.outputs
 

@@ -1,7 +1,8 @@
 """Jitted programs: the controller prices each, and has the hosts that will run it compile it."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from byways.cluster.topology import Devices
 from byways.cluster.units import size_text
 from byways.programs import journal
 from byways.programs.callback_messages import TABLE_OPTION, CallbackTable
-from byways.programs.compiler import shardings
+from byways.programs.compiler import counters, shardings
 from byways.programs.compiler.cache import Lookup
 from byways.programs.controller.analysis import Analysis, analyse
 from byways.programs.controller.callbacks import Callbacks
@@ -19,7 +20,7 @@ from byways.programs.controller.client import Client, Program
 from byways.programs.controller.counted import CountedPrices
 from byways.programs.controller.errors import RequestError
 from byways.programs.controller.hosts import Task
-from byways.programs.controller.placement import HostProgram
+from byways.programs.controller.placement import HostProgram, owned_positions
 from byways.programs.controller.program_text import program_text
 from byways.programs.controller.state import FleetState
 from byways.programs.controller.values import buffer_of
@@ -34,6 +35,8 @@ from byways.programs.runtime.instructions import MAX_VIRTUAL_DEVICES, Compiled, 
 from byways.programs.tiling import Tiling
 
 _NO_TIME = GangPrice(compute_seconds=0)
+
+_Loaded = tuple[HostProgram | None, list[Compiled]]
 
 
 @dataclass(frozen=True)
@@ -192,10 +195,13 @@ async def compile_program(client: Client, code: bytes, options: Message) -> XlaE
     """`options` is a `CompileOptionsProto`."""
     fleet = client.fleet
     request = _read_request(client, code, options)
-    lookup, analysis = await _analyse(fleet, request)
-    if not request.is_on_cpu:
-        _check_against_hardware(fleet, analysis)
-    on_hosts, compiled = await _compile_on_hosts(fleet, request, analysis)
+    async with _compiling_early(fleet, request) as early:
+        lookup, analysis = await _analyse(fleet, request)
+        if not request.is_on_cpu:
+            _check_against_hardware(fleet, analysis)
+        on_hosts, compiled = await (early or _compile_on_hosts(fleet, request, analysis))
+    if on_hosts is not None:
+        on_hosts = replace(on_hosts, name=analysis.name)
     chosen = compiled[0] if compiled and analysis.shard_code is None else None
     executable = XlaExecutable(client, request, analysis, on_hosts, chosen)
     for note in _caveats(fleet, request, analysis, is_real=on_hosts is not None):
@@ -234,6 +240,33 @@ async def _analyse(fleet: FleetState, request: _Request) -> tuple[Lookup, Analys
         fleet.pricing.remove(activity)
 
 
+@contextlib.asynccontextmanager
+async def _compiling_early(
+    fleet: FleetState, request: _Request
+) -> AsyncIterator[Awaitable[_Loaded] | None]:
+    """Has a host compile the program while it is priced, if its analysis cannot change the code."""
+    if (
+        fleet.settings.shapes_only
+        or fleet.settings.strict  # which may refuse it
+        or len(request.devices) > MAX_VIRTUAL_DEVICES
+        or len(owned_positions(fleet.config.host_map, request.devices)) > 1
+        or counters.may_have_control_flow(request.code)
+    ):
+        yield None
+        return
+    source = _source(
+        fleet, request, request.code, _cpu_options(request.options), len(request.devices)
+    )
+    name = f"a program of {size_text(len(request.code))}"
+    loading = asyncio.create_task(fleet.placement.load(name, source, request.devices, "gang"))
+    try:
+        yield loading
+    except BaseException:
+        if not loading.cancel() and not loading.cancelled() and loading.exception() is None:
+            fleet.placement.unload(loading.result()[0])
+        raise
+
+
 def _check_against_hardware(fleet: FleetState, analysis: Analysis) -> None:
     for refusal in analysis.refusals:
         fleet.record(journal.WouldFail(analysis.name, refusal))
@@ -255,9 +288,7 @@ def _caveats(
         yield journal.Unpriced(f"{name}: its host callbacks, which do not fire with no real values")
 
 
-async def _compile_on_hosts(
-    fleet: FleetState, request: _Request, analysis: Analysis
-) -> tuple[HostProgram | None, list[Compiled]]:
+async def _compile_on_hosts(fleet: FleetState, request: _Request, analysis: Analysis) -> _Loaded:
     """Under `--shapes-only`, a program that CPUs cannot run is only timed."""
     settings = fleet.settings
     is_per_shard = analysis.shard_code is not None
@@ -270,14 +301,8 @@ async def _compile_on_hosts(
             f"be computed for at most {MAX_VIRTUAL_DEVICES:,}; run with --shapes-only"
         )
     whole_code = analysis.counted.counting_code if analysis.counted else request.code
-    source = XlaSource(
-        code=analysis.shard_code or whole_code,
-        options=_cpu_options(request.options, analysis),
-        devices=virtual_devices,
-        cache=settings.cache,
-        callbacks=len(request.callbacks.table.sites) if request.callbacks else 0,
-        tpu_precision=settings.strict and not request.is_on_cpu,
-    )
+    options = _cpu_options(request.options, analysis)
+    source = _source(fleet, request, analysis.shard_code or whole_code, options, virtual_devices)
     spread: Spread = "per shard" if is_per_shard else "gang"
     try:
         return await fleet.placement.load(analysis.name, source, request.devices, spread)
@@ -287,6 +312,19 @@ async def _compile_on_hosts(
         raise
 
 
+def _source(
+    fleet: FleetState, request: _Request, code: bytes, options: bytes, virtual_devices: int
+) -> XlaSource:
+    return XlaSource(
+        code=code,
+        options=options,
+        devices=virtual_devices,
+        cache=fleet.settings.cache,
+        callbacks=len(request.callbacks.table.sites) if request.callbacks else 0,
+        tpu_precision=fleet.settings.strict and not request.is_on_cpu,
+    )
+
+
 def _assigned_devices(options: Message) -> Devices:
     """Devices are listed replica by replica."""
     partitions = options.executable_build_options.device_assignment.computation_devices
@@ -294,17 +332,17 @@ def _assigned_devices(options: Message) -> Devices:
     return tuple(device for replica in replicas for device in replica)
 
 
-def _cpu_options(options: Message, analysis: Analysis) -> bytes:
+def _cpu_options(options: Message, analysis: Analysis | None = None) -> bytes:
     """The client's options, for virtual devices numbered from 0."""
     copy = message_type("CompileOptionsProto").FromString(options.SerializeToString())
     copy.parameter_is_tupled_arguments = False
     for name in [name for name in copy.env_option_overrides if not name.startswith("xla_cpu_")]:
         del copy.env_option_overrides[name]
     build = copy.executable_build_options
-    if analysis.counted and analysis.results and build.allow_spmd_sharding_propagation_to_output:
-        propagates = build.allow_spmd_sharding_propagation_to_output  # for all results, or each
+    propagates = build.allow_spmd_sharding_propagation_to_output  # for all results, or each
+    if analysis and analysis.counted and analysis.results and propagates:
         propagates.extend([propagates[0]] * (len(analysis.results) - len(propagates)) + [False])
-    if analysis.shard_code is not None:
+    if analysis and analysis.shard_code is not None:
         build.num_replicas = build.num_partitions = 1
         build.use_spmd_partitioning = build.use_shardy_partitioner = False
         build.ClearField("allow_spmd_sharding_propagation_to_parameters")
