@@ -31,6 +31,10 @@ _PATIENT_COLLECTIVES = [
     ("xla_cpu_collective_call_terminate_timeout_seconds", 10**7),
 ]
 
+# Newer result handlers check no shapes, and refuse this option.
+_SKIPS_CHECKS = "_skip_checks" in xla_client.array_result_handler.__doc__
+_UNCHECKED = {"_skip_checks": True} if _SKIPS_CHECKS else {}
+
 _making_client = threading.Lock()  # embedded hosts share the environment
 
 
@@ -209,7 +213,7 @@ class CpuProgram:
                 shards[0].aval,
                 shards[0].sharding if is_single else self._gang.sharding,
                 committed=True,
-                _skip_checks=True,
+                **_UNCHECKED,
             )
             for shards in outputs
         ]
