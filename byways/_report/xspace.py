@@ -214,7 +214,7 @@ class _DeviceWriter:
                 plane.add_named("Transfers", event.name, event.start_ns, event.end_ns, size)
 
     def _utilization(self, device: ProfiledDevice, events: Sequence[Event]) -> Stats:
-        """What a TPU's counters would tell, from the first program's start to the last one's end."""
+        """What a TPU's counters would tell, from the first program to the last."""
         runs = [e for e in events if e.kind == "compute" and e.program in self._schedules]
         if not runs:
             return {}
