@@ -50,7 +50,8 @@ _CLIENT_PROCESS = 1  # those of the slices follow it
 _FIRST_THREAD = 1001
 _TRACKS = {
     "compute": "XLA Modules",  # as in XProf
-    "span": "Steps",  # as in XProf
+    "span": "Spans",
+    "step": "Steps",  # as in XProf
     "upload": "Uploads",
     "aborted": "XLA Modules",
     "fault": "Faults",

@@ -15,6 +15,7 @@ EventKind = Literal[
     "wait",
     "sleep",
     "span",
+    "step",
     "metric",
     "fault",
     "restart",
