@@ -11,7 +11,9 @@ from byways.programs.timeline.events import Event
 
 
 def run_on(devices, start_ns, tenant=0):
-    return Event("compute", "f", start_ns, start_ns + 1, program="1", device_ids=devices, tenant=tenant)
+    return Event(
+        "compute", "f", start_ns, start_ns + 1, program="1", device_ids=devices, tenant=tenant
+    )
 
 
 def capture(events):
@@ -44,4 +46,7 @@ def test_what_does_not_fit_is_named(monkeypatch):
     monkeypatch.setattr(profiles, "MOST_EVENTS", 100)
     found = capture([run_on((device,), 20 + device) for device in range(300)])
     assert (len(found.events), len(found.devices), found.end_ns) == (100, 16, 120)
-    assert found.omissions == ("all but its first 100 events", "all but 16 of 100 groups of devices")
+    assert found.omissions == (
+        "all but its first 100 events",
+        "all but 16 of 100 groups of devices",
+    )
