@@ -1,4 +1,4 @@
-"""Operations under `byways run`: in `jax.profiler`'s profile, in the trace and in the run folder."""
+"""Operations under `byways run`: in a profile, in the trace and in the run folder."""
 
 import gzip
 import json
