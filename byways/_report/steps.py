@@ -269,7 +269,19 @@ class _StepFinder:
         disrupted[np.searchsorted(self._marks.intervals[:, 1], starts_ns, "right")] = True
         lost_in = np.searchsorted(self._ends_ns, self._fleet.all_outages()[:, 0])
         disrupted[lost_in[~np.append(self._failed, False)[lost_in]]] = True
+        disrupted[self._scale_ups()] = True
         return disrupted[:-1]
+
+    def _scale_ups(self) -> list[int]:
+        """The first step to use each slice that has come back."""
+        steps = []
+        for index, outages in self._fleet.outages.items():
+            uses_it = np.array([index in kind.slices for kind in self._runs.kinds], bool)
+            chosen = np.flatnonzero(self._is_own & uses_it[self._runs.kind])
+            for first in np.searchsorted(self._runs.dispatch_ns[chosen], outages.rows()[:, 1]):
+                if first < len(chosen):
+                    steps.append(int(self._step_of_run[chosen[first]]))
+        return steps
 
     def _replay(self) -> tuple[list[int], Flags]:
         """Numbers the steps, and finds those that no rollback undid."""

@@ -217,6 +217,19 @@ def test_an_elastic_job_that_rolls_back(marks, ahead):
     assert summary["goodput"]["stepping_slice_efficiency"] == pytest.approx((10.5 + 24 / 2) / 44.5)
 
 
+@any_marks
+def test_growing_again_is_badput_even_with_no_span(marks):
+    script = Script()
+    script.lose_slice(5)
+    for number in range(12):
+        if number == 6:
+            script.wait()
+            script.sleep(3)
+        with script.step(marks, number):
+            script.run("jit_f", 1, "jit_f", slices=(0,) if number < 6 else (0, 1))
+    assert spent(script.summary()) == {"GOODPUT": 12, "ELASTIC_REINITIALIZATION": 3}
+
+
 def test_an_annotations_numbers_may_start_again_with_each_epoch():
     script = Script()
     for number in [*range(5)] * 3:
