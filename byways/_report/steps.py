@@ -14,6 +14,7 @@ from typing import Literal
 
 import numpy as np
 
+from byways._report import steady_state
 from byways._report.activity import (
     BACKGROUND_SAVE,
     RECOVERIES,
@@ -31,17 +32,13 @@ from byways._report.activity import (
     rows_of,
     without,
 )
+from byways._report.steady_state import Unsteady
 from byways._report.step_pattern import REGULAR_SHARE, find_pattern
 from byways.programs.timeline.events import Event
 
 FoundBy = Literal["annotation", "span", "pattern"]
-Unsteady = Literal["failed", "start-up", "outage", "save", "other programs", "one-off"]
 
 _TRAINING = re.compile("train", re.IGNORECASE)
-_START_UP_STEPS = 10  # at most, after each start
-_SETTLED = 1.05  # a step is within this factor of the later ones once start-up is over
-_ONE_OFF = 3  # times the next longest step
-_ENOUGH_FOR_ONE_OFF = 8  # steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,23 +202,14 @@ class _StepFinder:
         resumed[0] = True
         resumed[1:] |= ~kept[:-1] & (np.diff(numbers) <= 0)
         intervals = np.column_stack([self._find_starts(resumed), self._ends_ns])
-        saving = self._script.spans(*SAVES, *RECOVERIES)
-        saving_ns = overlap_ns(intervals, without(saving, self._working))
-        suspended_ns = overlap_ns(intervals, without(self._fleet.suspensions.rows(), rows_of()))
-        seconds = np.maximum(np.diff(intervals)[:, 0] - saving_ns - suspended_ns, 0) / 1e9
-        outage_ns = overlap_ns(intervals, self._outages())
-        reasons: dict[Unsteady, Flags] = {
-            "failed": self._failed,
-            "start-up": resumed.copy(),
-            "outage": outage_ns + suspended_ns > 0,
-            "save": (saving_ns > 0) | self._after_occasional_copies(),
-            "other programs": self._after_occasional_programs(),
-        }
-        is_plain = ~np.any(list(reasons.values()), axis=0)
-        reasons["start-up"] |= _settling(seconds, is_plain, resumed)
-        reasons["one-off"] = _one_off(seconds, is_plain & ~reasons["start-up"])
-        measured = _nearest_to_steady(reasons)
-        columns = (numbers, *intervals.T.tolist(), kept.tolist(), _first_reasons(reasons))
+        seconds, reasons = self._judge(intervals, resumed)
+        measured = steady_state.nearest_to_steady(reasons)
+        columns = (
+            numbers,
+            *intervals.T.tolist(),
+            kept.tolist(),
+            steady_state.first_reasons(reasons),
+        )
         return TenantSteps(
             tenant=self._tenant,
             found_by=self._found_by,
@@ -238,6 +226,25 @@ class _StepFinder:
             delay_seconds=self._delay_seconds(intervals[measured]),
             device_seconds=float(self._runs.device_ns().sum() / 1e9),
         )
+
+    def _judge(self, intervals: Times, resumed: Flags) -> tuple[Times, dict[Unsteady, Flags]]:
+        """Each step's seconds, and the steps to which each reason for being unsteady applies."""
+        saving = self._script.spans(*SAVES, *RECOVERIES)
+        saving_ns = overlap_ns(intervals, without(saving, self._working))
+        suspended_ns = overlap_ns(intervals, without(self._fleet.suspensions.rows(), rows_of()))
+        seconds = np.maximum(np.diff(intervals)[:, 0] - saving_ns - suspended_ns, 0) / 1e9
+        outage_ns = overlap_ns(intervals, self._outages())
+        reasons: dict[Unsteady, Flags] = {
+            "failed": self._failed,
+            "start-up": resumed.copy(),
+            "outage": outage_ns + suspended_ns > 0,
+            "save": (saving_ns > 0) | self._after_occasional_copies(),
+            "other programs": self._after_occasional_programs(),
+        }
+        is_plain = ~np.any(list(reasons.values()), axis=0)
+        reasons["start-up"] |= steady_state.settling(seconds, is_plain, resumed)
+        reasons["one-off"] = steady_state.one_off(seconds, is_plain & ~reasons["start-up"])
+        return seconds, reasons
 
     def _own_runs_by_step(self, chosen: Flags) -> Indices:
         return np.bincount(self._step_of_run[self._is_own & chosen], minlength=self._count)
@@ -397,44 +404,3 @@ class _StepFinder:
             )
             for index, runs in Counter(kind.tolist()).items()
         )
-
-
-def _settling(seconds: Times, is_plain: Flags, resumed: Flags) -> Flags:
-    """The steps after each start that are unlike any in the second half of their stretch."""
-    settling = np.zeros(len(seconds), bool)
-    for stretch in np.split(np.arange(len(seconds)), np.flatnonzero(resumed)[1:]):
-        plain = stretch[is_plain[stretch]]
-        early = plain[: min(len(plain) // 2, _START_UP_STEPS)]
-        if len(early):
-            later = seconds[plain[len(plain) // 2 :]]
-            is_longer = seconds[early] > later.max() * _SETTLED
-            is_shorter = seconds[early] < later.min() / _SETTLED
-            settling[early[early <= early[is_longer | is_shorter].max(initial=-1)]] = True
-    return settling
-
-
-def _one_off(seconds: Times, is_plain: Flags) -> Flags:
-    """A stall that never recurs. A loader's that does is part of the steady state."""
-    flags = np.zeros(len(seconds), bool)
-    plain = np.flatnonzero(is_plain)
-    if len(plain) >= _ENOUGH_FOR_ONE_OFF:
-        second, longest = plain[np.argsort(seconds[plain])[-2:]]
-        flags[longest] = seconds[longest] > _ONE_OFF * seconds[second]
-    return flags
-
-
-def _nearest_to_steady(reasons: dict[Unsteady, Flags]) -> Flags:
-    """Leaves out the steps of each reason in turn, unless that would leave none."""
-    measured = ~reasons["failed"]
-    for flags in reasons.values():
-        if (measured & ~flags).any():
-            measured = measured & ~flags
-    return measured
-
-
-def _first_reasons(reasons: dict[Unsteady, Flags]) -> list[Unsteady | None]:
-    first: list[Unsteady | None] = [None] * len(reasons["failed"])
-    for reason, flags in reversed(reasons.items()):
-        for index in np.flatnonzero(flags).tolist():
-            first[index] = reason
-    return first
