@@ -132,7 +132,7 @@ class EventTable:
         return values
 
 
-class _Lanes:
+class Lanes:
     """Spreads a track's events over lanes, since Perfetto cannot draw overlaps on one thread.
 
     A binary tree finds the first free lane in logarithmic time. Its leaves hold the time at which
@@ -176,7 +176,7 @@ class Trace:
     def __init__(self, fleet: Fleet) -> None:
         self.spool = Spool()
         self._file = gzip.open(self.spool, "wt", compresslevel=3)  # noqa: SIM115
-        self._lanes: dict[tuple[int, str], _Lanes] = defaultdict(_Lanes)
+        self._lanes: dict[tuple[int, str], Lanes] = defaultdict(Lanes)
         self._threads: dict[tuple[int, str, int], int] = {}  # by process, track and lane
         self._schedules: dict[str, Schedule] = {}  # of the programs that have runs left to open
         self._opened_runs: Counter[str] = Counter()

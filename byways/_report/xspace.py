@@ -6,6 +6,7 @@ them. Its times are picoseconds.
 
 import bisect
 import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,9 @@ from dataclasses import dataclass
 
 from google.protobuf.wrappers_pb2 import UInt64Value
 
+from byways._report.event_files import Lanes
 from byways._report.steps import Step, find_steps
+from byways._report.xplanes import PS_PER_NS, Plane, Stats, new_space
 from byways.programs.cost.schedule import Operation
 from byways.programs.cost.unroll import Bar, bar_count, unroll
 from byways.programs.profile_messages import Capture, ProfiledDevice
@@ -22,10 +25,8 @@ from byways.programs.timeline.events import Event
 
 MOST_BARS = 100_000  # of operations, on all devices together
 
-_XPLANE_PROTO = "tsl/profiler/protobuf/xplane.proto"
-_PS_PER_NS = 1000
-_MOST_PS = 2**62
 _SCOPE_DEPTH = 8
+_LAST_LANE = 7  # any further transfers overlap on it
 _CATEGORIES = {  # XProf's names, where they are not an operation's kind
     "matmul": "convolution fusion",
     "convolution": "convolution fusion",
@@ -34,9 +35,9 @@ _CATEGORIES = {  # XProf's names, where they are not an operation's kind
     "reduction": "input fusion",
     "data movement": "data formatting",
 }
+# Without this, XProf's FLOPS utilization counts a loop's time twice: as its own, and its body's.
+_ENCLOSING = {"Time Scale Multiplier": 0.0}
 _HOST_LINES = {"span": "Annotations", "fault": "Faults", "restart": "Faults"}
-
-Stats = Mapping[str, int | float | str | bytes]
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,16 @@ def build_profile(capture: Capture) -> Profile:
     found = find_steps(events)
     steps = _Steps(found.steps if found else ())
 
-    space = described_type((_XPLANE_PROTO,), "tensorflow.profiler.XSpace")()
-    space.hostnames.append("byways")
+    space = new_space()
     space.warnings.extend(f"Byways left out {omission}" for omission in omissions)
     for device in capture.devices:
-        plane = _Plane(space, f"/device:TPU:{device.id}", origin_ns)
+        plane = Plane(space, f"/device:TPU:{device.id}", origin_ns)
         own = [event for event in events if device.id in event.device_ids]
         _DeviceWriter(plane, capture, steps, bars_in_a_run).write(device, own)
-    _write_host(_Plane(space, "/host:CPU", origin_ns), events)
+    host = Plane(space, "/host:CPU", origin_ns)
+    _write_host(host, events)
+    host.describe(_utilization(capture, events))
+    _write_programs(Plane(space, "/host:metadata", origin_ns), capture, events)
     return Profile(space, omissions)
 
 
@@ -113,81 +116,18 @@ class _Steps:
         return {}
 
 
-class _Plane:
-    """Adds lines and events to one plane, and numbers their names."""
-
-    def __init__(self, space: Message, name: str, origin_ns: int) -> None:
-        self._plane = space.planes.add(id=len(space.planes), name=name)
-        self._origin_ns = origin_ns
-        self._lines: dict[str, Message] = {}
-        self._stat_ids: dict[str, int] = {}
-        self._named: dict[str, int] = {}
-        self._stat_id("group_id")  # a plane that lacks it makes XProf look for steps itself
-
-    def describe(self, stats: Stats) -> None:
-        self._add_stats(self._plane, stats)
-
-    def new_metadata(self, name: str, display_name: str, stats: Stats) -> int:
-        number = len(self._plane.event_metadata) + 1
-        metadata = self._plane.event_metadata[number]
-        metadata.id = number
-        metadata.name = _encodable(name)
-        metadata.display_name = _encodable(display_name)
-        self._add_stats(metadata, stats)
-        return number
-
-    def named(self, name: str) -> int:
-        if name not in self._named:
-            self._named[name] = self.new_metadata(name, "", {})
-        return self._named[name]
-
-    def add(self, line: str, metadata: int, start_ps: int, end_ps: int, stats: Stats) -> None:
-        if line not in self._lines:
-            number = len(self._lines) + 1
-            self._lines[line] = self._plane.lines.add(id=number, display_id=number, name=line)
-        events = self._lines[line].events
-        event = events.add(metadata_id=metadata, offset_ps=start_ps, duration_ps=end_ps - start_ps)
-        self._add_stats(event, stats)
-
-    def add_named(self, line: str, name: str, start_ns: int, end_ns: int, stats: Stats) -> None:
-        self.add(line, self.named(name), self.ps(start_ns), self.ps(end_ns), stats)
-
-    def ps(self, time_ns: int) -> int:
-        """What began before the profile is cut off at its start."""
-        return min(max(time_ns - self._origin_ns, 0) * _PS_PER_NS, _MOST_PS)
-
-    def _stat_id(self, name: str) -> int:
-        if name not in self._stat_ids:
-            number = self._stat_ids[name] = len(self._stat_ids) + 1
-            self._plane.stat_metadata[number].id = number
-            self._plane.stat_metadata[number].name = _encodable(name)
-        return self._stat_ids[name]
-
-    def _add_stats(self, owner: Message, stats: Stats) -> None:
-        for name, value in stats.items():
-            stat = owner.stats.add(metadata_id=self._stat_id(name))
-            match value:
-                case int():
-                    stat.int64_value = min(value, 2**63 - 1)
-                case float():
-                    stat.double_value = value
-                case bytes():
-                    stat.bytes_value = value
-                case str():
-                    stat.str_value = _encodable(value)
-
-
 class _DeviceWriter:
     """Fills one device's plane with steps, programs and their operations."""
 
     def __init__(
-        self, plane: _Plane, capture: Capture, steps: _Steps, bars_in_a_run: Mapping[str, int]
+        self, plane: Plane, capture: Capture, steps: _Steps, bars_in_a_run: Mapping[str, int]
     ) -> None:
         self._plane = plane
         self._schedules = capture.schedules
         self._steps = steps
         self._bars_in_a_run = bars_in_a_run
         self._metadata: dict[tuple[str, str, bool], int] = {}  # by program, name and line
+        self._lanes = Lanes()  # of transfers within programs
 
     def write(self, device: ProfiledDevice, events: Sequence[Event]) -> None:
         plane = self._plane
@@ -197,7 +137,6 @@ class _DeviceWriter:
                 "peak_teraflops_per_second": device.peak_flops_per_second / 1e12,
                 "peak_hbm_bw_gigabytes_per_second": device.peak_hbm_bytes_per_second / 1e9,
                 "devices_alike": device.alike,
-                **self._utilization(device, events),
             }
         )
         groups = {self._steps.group_of(e).get("group_id") for e in events if e.kind == "compute"}
@@ -208,27 +147,22 @@ class _DeviceWriter:
         for event in events:
             if event.program:
                 self._write_run(event)
-        for event in events:
-            if not event.program and event.kind in ("transfer", "upload"):
-                size = {"bytes": event.size_bytes}
-                plane.add_named("Transfers", event.name, event.start_ns, event.end_ns, size)
+        self._write_transfers([event for event in events if event.kind in ("transfer", "upload")])
 
-    def _utilization(self, device: ProfiledDevice, events: Sequence[Event]) -> Stats:
-        """What a TPU's counters would tell, from the first program to the last."""
-        runs = [e for e in events if e.kind == "compute" and e.program in self._schedules]
-        if not runs:
-            return {}
-        seconds = (max(run.end_ns for run in runs) - runs[0].start_ns) / 1e9
-        mxu_seconds = 0.0
-        hbm_bytes = 0.0
-        for program, count in Counter(run.program for run in runs).items():
-            for op in self._schedules[program].leaves():
-                mxu_seconds += op.split.mxu_seconds * op.count * count
-                hbm_bytes += op.hbm_bytes * op.count * count
-        return {
-            "matrix_unit_utilization_percent": 100 * mxu_seconds / seconds,
-            "hbm_utilization_percent": 100 * hbm_bytes / device.peak_hbm_bytes_per_second / seconds,
-        }
+    def _write_transfers(self, events: Sequence[Event]) -> None:
+        """A tree of arrays moves as hundreds of transfers at once, so those become one bar."""
+        batches: list[list[Event]] = []
+        end_ns = -1
+        for event in events:
+            if event.start_ns > end_ns:
+                batches.append([])
+            batches[-1].append(event)
+            end_ns = max(end_ns, event.end_ns)
+        for batch in batches:
+            name = ", ".join(dict.fromkeys(event.name for event in batch))
+            stats = {"count": len(batch), "bytes": sum(event.size_bytes for event in batch)}
+            end_ns = max(event.end_ns for event in batch)
+            self._plane.add_named("Transfers", name, batch[0].start_ns, end_ns, stats)
 
     def _write_run(self, run: Event) -> None:
         plane = self._plane
@@ -246,11 +180,14 @@ class _DeviceWriter:
         bars.sort(key=lambda bar: bar.start_ns)
 
         def ps(offset_ns: float) -> int:
-            return plane.ps(run.start_ns) + round(offset_ns * _PS_PER_NS)
+            return plane.ps(run.start_ns) + round(offset_ns * PS_PER_NS)
 
         for bar in bars:
             line = "XLA Ops" if bar.is_on_core else "Async XLA Ops"
-            plane.add(line, self._metadata_of(run, bar), ps(bar.start_ns), ps(bar.end_ns), group)
+            start_ps, end_ps = ps(bar.start_ns), ps(bar.end_ns)
+            lane = 0 if bar.is_on_core else min(self._lanes.take(start_ps, end_ps), _LAST_LANE)
+            stats = {**group, **_ENCLOSING} if bar.operation.body else group
+            plane.add(line, self._metadata_of(run, bar), start_ps, end_ps, stats, lane)
         for scope in _scopes(bars):
             metadata = plane.named(scope.name)
             plane.add("Framework Name Scope", metadata, ps(scope.start_ns), ps(scope.end_ns), group)
@@ -296,12 +233,11 @@ def _operation_stats(run: Event, bar: Bar) -> Stats:
     """XProf's tables drop an operation that has no `program_id`, or whose `symbol_id` is 0."""
     op = bar.operation
     hbm_bytes = round(op.hbm_bytes * bar.runs)
-    function = run.name.replace("jit_", "jit(", 1) + ")" if run.name[:4] == "jit_" else run.name
     stats: dict[str, int | float | str | bytes] = {
         "program_id": _program_number(run),
         "symbol_id": zlib.crc32(bar.name.encode()) + 1,
         "hlo_category": _category(op),
-        "tf_op": "/".join(filter(None, (function, op.scope, op.kind))) + ":",
+        "tf_op": f"{_full_name(run, op)}:",
         "flops": round(op.flops * bar.runs),
         "model_flops": round(op.flops * bar.runs),  # in XProf this has the recomputation too
         "bytes_accessed": hbm_bytes,
@@ -313,6 +249,12 @@ def _operation_stats(run: Event, bar: Bar) -> Stats:
     if op.link_bytes:
         stats["link_bytes"] = round(op.link_bytes * bar.runs)
     return stats
+
+
+def _full_name(run: Event, op: Operation) -> str:
+    """As JAX gives it, as in `jit(f)/mlp/tanh`."""
+    function = re.sub(r"^jit_(.*)", r"jit(\1)", run.name)
+    return "/".join(filter(None, (function, op.scope, op.kind)))
 
 
 def _category(op: Operation) -> str:
@@ -332,7 +274,56 @@ def _program_number(run: Event) -> int:
     return int(run.program, 16)
 
 
-def _write_host(plane: _Plane, events: Sequence[Event]) -> None:
+def _utilization(capture: Capture, events: Sequence[Event]) -> Stats:
+    """What TPUs' counters would tell: the devices' mean, from the first program to the last."""
+    runs = [e for e in events if e.kind == "compute" and e.program in capture.schedules]
+    if not runs:
+        return {}
+    alike = {device.id: device.alike for device in capture.devices}
+    device_runs: Counter[str] = Counter()
+    for run in runs:
+        device_runs[run.program] += sum(alike[device] for device in run.device_ids)
+    mxu_seconds = 0.0
+    hbm_bytes = 0.0
+    for program, count in device_runs.items():
+        for op in capture.schedules[program].leaves():
+            mxu_seconds += op.split.mxu_seconds * op.count * count
+            hbm_bytes += op.hbm_bytes * op.count * count
+    hbm_seconds = hbm_bytes / capture.devices[0].peak_hbm_bytes_per_second
+    seconds = (max(run.end_ns for run in runs) - runs[0].start_ns) / 1e9 * sum(alike.values())
+    return {
+        "matrix_unit_utilization_percent": 100 * mxu_seconds / seconds,
+        "hbm_utilization_percent": 100 * hbm_seconds / seconds,
+    }
+
+
+def _write_programs(plane: Plane, capture: Capture, events: Sequence[Event]) -> None:
+    """XProf takes a program's name from its HLO, and shows step times only if that has a gradient.
+
+    So each gets a module of one instruction, named after one of its backward operations if any.
+    """
+    runs = {event.program: event for event in events if event.program in capture.schedules}
+    for program, run in runs.items():
+        backward = (op for op in capture.schedules[program].leaves() if op.phase == "backward")
+        op_name = next((_full_name(run, op) for op in backward), "")
+        token = {"element_type": "TOKEN"}
+        only = {"id": 1, "name": "omitted", "opcode": "after-all", "shape": token}
+        main = {"id": 1, "name": "main", "root_id": 1, "program_shape": {"result": token}}
+        module = {
+            "name": run.name,
+            "entry_computation_id": 1,
+            "host_program_shape": {"result": token},
+            "computations": [
+                {**main, "instructions": [{**only, "metadata": {"op_name": op_name}}]}
+            ],
+        }
+        hlo = described_type(("xla/service/hlo.proto",), "xla.HloProto")(hlo_module=module)
+        number = _program_number(run)
+        stats = {"Hlo Proto": hlo.SerializeToString(), "program_id": number}
+        plane.new_metadata(f"{run.name}({number})", "", stats, number)
+
+
+def _write_host(plane: Plane, events: Sequence[Event]) -> None:
     for event in events:
         if event.device_ids or event.program or event.kind in ("metric", "transfer", "upload"):
             continue
@@ -343,7 +334,3 @@ def _write_host(plane: _Plane, events: Sequence[Event]) -> None:
     dispatches = sorted((e.dispatch_ns, e.name) for e in events if e.dispatch_ns is not None)
     for time_ns, name in dispatches:
         plane.add_named("Dispatches", name, time_ns, time_ns, {})
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

@@ -28,12 +28,17 @@ def origin(location: Any) -> Origin:
     return Origin(name=_name(location), source=_source(location))
 
 
-def move_within(operations: Iterable[Any], call: Any) -> None:
+def move_within(function: Any, call: Any) -> None:
     """Gives a function's operations the origins that they have once it is inlined at `call`."""
     outer = origin(call.location)
-    for op in operations:
+
+    def move(op: Any) -> Any:
         name = Origin(name=_name(op.location)).within(outer).name
         op.location = ir.Location.name(name, ir.Location.callsite(op.location, [call.location]))
+        is_shard_map = op.name == "sdy.manual_computation"  # whose own names start afresh too
+        return ir.WalkResult.SKIP if is_shard_map else ir.WalkResult.ADVANCE
+
+    function.operation.walk(move, ir.WalkOrder.PRE_ORDER)
 
 
 def _name(location: Any) -> str:

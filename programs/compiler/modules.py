@@ -62,7 +62,7 @@ def _inline_calls(symbols: Any, name: str, done: set[str]) -> None:
             _inline_calls(symbols, callee, done)
         copy = symbols[callee].operation.clone(ir.InsertionPoint(call))
         block = copy.regions[0].blocks[0]
-        locations.move_within(all_operations(copy), call)
+        locations.move_within(copy, call)
         for argument, operand in zip(block.arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
         *body, terminator = block.operations

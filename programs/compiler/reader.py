@@ -1,9 +1,10 @@
 """Reads a partitioned module into `cost.ir`."""
 
+import contextlib
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -154,10 +155,12 @@ class _Reader:
             name = attributes["name"].value
         if name in ("func.call", "stablehlo.composite"):
             callee = attributes["callee" if name == "func.call" else "decomposition"].value
-            return self._inline_call(op, callee, inputs, ops)
+            with self._within(op):
+                return self._inline(self._symbols[callee].regions[0].blocks[0], inputs, {}, ops)
         outputs = tuple(map(self._tensor, op.results.types, modules.result_shardings(op)))
         if name in ("sdy.manual_computation", "sdy.named_computation"):
-            return self._inline_region(op, inputs, outputs, scope, ops)
+            with self._within(op):
+                return self._inline_region(op, inputs, outputs, scope, ops)
         try:
             read = self._plain_op(op, name.partition(".")[2], inputs, outputs, scope)
             key = None if read.blocks or read.kind == "custom_call" else (inputs, _settings(op))
@@ -174,13 +177,13 @@ class _Reader:
         ops.append(replace(read, source=origin.source, scope=origin.scope))
         return read.outputs
 
-    def _inline_call(
-        self, call: Any, callee: str, inputs: tuple[Tensor, ...], ops: list[Op]
-    ) -> tuple[Tensor, ...]:
+    @contextlib.contextmanager
+    def _within(self, call: Any) -> Iterator[None]:
+        """For reading the body of a call or a `shard_map`, whose names go on from its own."""
         outer_caller = self._caller
         self._caller = locations.origin(call.location).within(outer_caller)
         try:
-            return self._inline(self._symbols[callee].regions[0].blocks[0], inputs, {}, ops)
+            yield
         finally:
             self._caller = outer_caller
 

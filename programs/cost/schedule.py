@@ -115,7 +115,7 @@ def is_recomputed(scope: str) -> bool:
 @lru_cache(maxsize=4096)
 def module_path(scope: str) -> tuple[str, ...]:
     """The names that the user gave, without those of JAX's transformations and control flow."""
-    names = []
+    names: list[str] = []
     unclosed = 0  # a name that holds a slash closes its transformations in a later part
     for part in scope.split("/"):
         transforms = _TRANSFORMS.match(part)
@@ -124,6 +124,8 @@ def module_path(scope: str) -> tuple[str, ...]:
         while unclosed and name.count(")") > name.count("(") and name.endswith(")"):
             name = name[:-1]
             unclosed -= 1
+        if part.startswith("jvp(") and names[:1] == [name]:
+            names = []  # in a checkpoint's gradient, JAX gives the enclosing scopes a second time
         if not _JAX_SCOPE.fullmatch(name):
             names.append(name)
     return tuple(names)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import socket
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +33,11 @@ def arguments(mesh, count=4):
 def planes_in(folder):
     """The events of each line of each plane."""
     [file] = folder.glob("plugins/profile/*/*.xplane.pb")
-    planes = jax.profiler.ProfileData.from_file(str(file)).planes
-    return {p.name: {line.name: list(line.events) for line in p.lines} for p in planes}
+    planes = defaultdict(lambda: defaultdict(list))
+    for plane in jax.profiler.ProfileData.from_file(str(file)).planes:
+        for line in plane.lines:
+            planes[plane.name][line.name] += line.events
+    return planes
 
 
 def matmuls(device):
@@ -84,6 +88,15 @@ def test_a_loop_that_depends_on_data_shows_the_trips_that_it_made(tmp_path):
     assert len(matmuls(planes_in(tmp_path)["/device:TPU:0"])) == 9 + 2
 
 
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_the_cache_gives_no_names_of_a_program_that_differs_only_in_them(name, tmp_path):
+    x = jnp.ones((384, 384)).block_until_ready()
+    with jax.profiler.trace(tmp_path):
+        jax.jit(lambda x: jax.named_scope(name)(jnp.dot)(x, x))(x).block_until_ready()
+    scopes = planes_in(tmp_path)["/device:TPU:0"]["Framework Name Scope"]
+    assert [event.name for event in scopes] == [name]
+
+
 def test_a_long_profile_folds_its_loops_and_then_ends_early(slices, tmp_path, monkeypatch, capsys):
     x, weights = arguments(slices[0], count=50)
     monkeypatch.setattr(xspace, "MOST_BARS", 150)
@@ -107,7 +120,7 @@ def test_profiling_takes_no_simulated_time(tmp_path):
     with jax.profiler.trace(tmp_path):
         pass
     assert byways.now() == start
-    assert set(planes_in(tmp_path)) == {"/host:CPU"}
+    assert not planes_in(tmp_path)
 
 
 def test_jaxs_options_and_errors_stay(tmp_path):

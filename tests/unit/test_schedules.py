@@ -104,6 +104,27 @@ def test_matmuls_have_their_scopes_through_shared_functions_and_loops(sharded):
     assert price.model_flops == pytest.approx(price.flops * 3 / 4)
 
 
+def test_operations_in_a_shard_map_have_the_scopes_around_it():
+    mesh = byways.abstract_mesh("v5e-4", ici={"x": 4})
+    mapped = jax.shard_map(lambda x: dense(x, x), mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+
+    @jax.checkpoint
+    @jax.jit
+    def layer(x):
+        with jax.named_scope("inner"):
+            return mapped(x)
+
+    def loss(x):
+        with jax.named_scope("outer"):
+            return (layer(x) ** 2).sum()
+
+    x = jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.float32, sharding=NamedSharding(mesh, P("x")))
+    leaves = price_of(jax.grad(loss), x).schedule.leaves()
+    matmuls = [op for op in leaves if op.category == "matmul"]
+    assert {op.module_path for op in matmuls} == {("outer", "inner")}
+    assert Counter(op.phase for op in matmuls) == {"forward": 1, "recomputed": 1, "backward": 2}
+
+
 def test_a_collective_overlaps_compute_and_shows_what_is_exposed(training):
     bars = unroll(training.schedule, limit=10_000)
     transfers = [bar for bar in bars if not bar.is_on_core]
@@ -196,6 +217,7 @@ def test_a_source_file_keeps_its_name():
         ("transpose(jvp(Model))/while/body/checkpoint/mlp/jit(silu)", ("Model", "mlp")),
         ("jvp()/cond/branch_1_fun/f(x)", ("f(x)",)),
         ("vmap(jvp(a/b))/c", ("a", "b", "c")),
+        ("transpose(jvp(a))/b/jvp(a)/b/checkpoint/c", ("a", "b", "c")),
         ("jvp(jit(f))", ()),
     ],
 )
