@@ -39,6 +39,7 @@ from byways.programs.timeline.events import Event
 FoundBy = Literal["annotation", "span", "pattern"]
 
 _TRAINING = re.compile("train", re.IGNORECASE)
+_NOTABLE_SHARE = 0.01  # of the time of a step's own programs
 
 
 @dataclass(frozen=True, slots=True)
@@ -371,7 +372,7 @@ class _StepFinder:
             if self._if_occasional(self._step_of_run[chosen]).any():
                 np.add.at(occasional_ns, self._step_of_run[chosen], run_ns[chosen])
         own_ns = run_ns[self._is_own].sum() / self._count
-        return occasional_ns[:-1] > 0.01 * own_ns
+        return np.asarray(occasional_ns[:-1] > _NOTABLE_SHARE * own_ns)
 
     def _slices_in_use(self, resumed: Flags) -> list[frozenset[int]]:
         stretch = (np.cumsum(resumed) - 1)[self._step_of_run[self._is_own]]

@@ -11,7 +11,8 @@ import pytest
 
 STEPS = 4
 SMALL_MODEL = f"""
-    run_name=small learning_rate_schedule_steps={STEPS} dataset_type=synthetic enable_single_controller=true
+    run_name=small learning_rate_schedule_steps={STEPS}
+    dataset_type=synthetic enable_single_controller=true
     enable_checkpointing=false enable_tensorboard=false
     enable_goodput_recording=false monitor_goodput=false
     base_emb_dim=128 base_mlp_dim=128 base_num_decoder_layers=1 base_num_query_heads=2

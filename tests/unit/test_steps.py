@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import random
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
@@ -320,6 +322,36 @@ def test_a_single_call_is_a_step_with_no_steady_state():
     script.run("jit_matmul", 0.2)
     summary = script.summary()
     assert (summary["step_seconds"], summary["steps"]["steady_count"]) == (pytest.approx(0.2), 0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_script_gets_steps_in_order_and_goodput_that_sums(seed):
+    choose = random.Random(seed).choice
+    names = ["jit_f", "jit_g", "jit_train_step", "jit_eval", "jit_init"]
+    spans = ["step", "step", "step", "checkpoint", "checkpoint write", "restore", "data"]
+    for _ in range(100):
+        script = Script()
+        is_marked = choose([False, True])
+        for _ in range(choose([1, 2, 4, 8, 40])):
+            name = choose(spans if is_marked else spans[3:] + ["other"] * 9)
+            with script.span(name, step=choose([None, 0, 1, 2, -1, "a"])):
+                for _ in range(choose([0, 1, 1, 3])):
+                    kind = choose(["compute"] * 9 + ["aborted"])
+                    details = {"flops": choose([0, 1]), "slices": choose([(0,), (1,), (0, 1)])}
+                    script.run(
+                        choose(names), choose([0, 1, 5]), choose(names), kind=kind, **details
+                    )
+                choose([script.wait, lambda: script.sleep(1), lambda: None])()
+            script.events[-1] = replace(script.events[-1], failed=choose([False] * 9 + [True]))
+            if choose(range(12)) == 0:
+                choose([lambda: script.lose_slice(3), lambda: script.sleep(2, "restart")])()
+        summary = script.summary()
+        assert all(
+            seconds >= 0 for seconds in (summary["goodput"] or {}).get("seconds", {}).values()
+        )
+        if found := find_steps(script.events):
+            edges = [edge for step in found.steps for edge in (step.start_ns, step.end_ns)]
+            assert edges == sorted(edges)
 
 
 def test_a_long_run_takes_little_memory():
