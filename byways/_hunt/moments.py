@@ -131,7 +131,7 @@ def roundest_ns(start_ns: int, end_ns: int) -> int:
     low_ns = start_ns + margin_ns
     high_ns = max(end_ns - 1 - margin_ns, low_ns)
     candidates = (high_ns // 10**digits * 10**digits for digits in range(18, -1, -1))
-    return next(time_ns for time_ns in candidates if time_ns >= low_ns)
+    return int(next(time_ns for time_ns in candidates if time_ns >= low_ns))
 
 
 class _Run:
