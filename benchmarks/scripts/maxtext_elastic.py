@@ -1,6 +1,6 @@
 """Runs stock MaxText's elastic training on a small model, and records its last loss.
 
-    byways hunt --tpu v5e-1 --slices 2 --same loss benchmarks/scripts/maxtext_elastic.py [KEY=VALUE]...
+byways hunt --tpu v5e-1 --slices 2 --same loss benchmarks/scripts/maxtext_elastic.py [KEY=VALUE]
 """
 
 import json

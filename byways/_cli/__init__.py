@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from byways._cli import hunting, networking, results, running, serving, sizing
+from byways._cli import diff, hunting, networking, results, running, serving, sizing
 from byways._launcher.working_folder import reenter_working_folder
 from byways.cluster.errors import BywaysError, ConfigError
 
@@ -23,6 +23,7 @@ app.command()(networking.net)
 app.command(context_settings={"allow_interspersed_args": False})(results.compare)
 app.command(context_settings={"allow_interspersed_args": False})(hunting.hunt)
 app.command()(results.report)
+app.command()(diff.diff)
 app.command()(serving.serve)
 app.command()(serving.status)
 

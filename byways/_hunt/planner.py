@@ -30,6 +30,7 @@ _MOST_FAULTS = 4
 _AIMS_AT_A_SITE = 64  # a sample, so that memory does not grow with the schedules
 _LONG_OUTAGE_SECONDS = 120
 _SHORTEST_OUTAGE_SECONDS = 1
+_BUSY_OUTAGE_SECONDS = 0.02
 _PLAINEST_KIND_SHARE = 0.6
 _TRIES_FOR_A_FINDING = 2  # a site that gave one is likely to give the same again
 _ATTEMPTS = 200  # to draw a schedule that is new
@@ -81,10 +82,10 @@ class Planner:
     def note_finding(self, schedule: Schedule) -> None:
         self._tries[situation_of(schedule), schedule[-1].moment.site] += _TRIES_FOR_A_FINDING
 
-    def shorten_outages(self, most_seconds: float) -> None:
+    def shorten_outages(self, too_long_seconds: float) -> None:
         """For a script that retries with no pause, each simulated second is costly."""
-        rounded_seconds = float(f"{most_seconds:.1g}")
-        self._outages_seconds = [min(each, rounded_seconds) for each in self._outages_seconds]
+        most_seconds = min(_BUSY_OUTAGE_SECONDS, too_long_seconds / 2)
+        self._outages_seconds = [min(each, most_seconds) for each in self._outages_seconds]
 
     def plan(self) -> Schedule | None:
         """None if there seem to be no more."""

@@ -231,8 +231,7 @@ class Hunt:
             self._recovers_with_no_survivor |= self._judge.has_lost_every_slice(outcome.events)
             return
         if outcome.stop == "busy outage":
-            followed_ns = outcome.events[-1].end_ns - schedule[-1].moment.time_ns
-            self._planner.shorten_outages(max(followed_ns / 1e9 / 10, 1e-3))
+            self._planner.shorten_outages(schedule[-1].outage_seconds)
         self._planner.note_finding(schedule)
         kept = results.findings if verdict.is_finding else results.set_aside
         finding = self._finding(verdict, schedule, outcome)

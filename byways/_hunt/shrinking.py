@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from byways._hunt.moments import Moment, Situation
+from byways._hunt.moments import Moment, Site, Situation
 from byways._hunt.schedules import USUAL_OUTAGE_SECONDS, Schedule, Strike
+
+_CHOICES = 3  # of moments for the last fault, when it is aimed again
 
 
 def shrink(
@@ -17,10 +19,8 @@ def shrink(
     """Yields better and better schedules, so that its caller may stop at any time."""
 
     def working_form(candidate: Schedule) -> Schedule | None:
-        if shows_finding(candidate):
-            return candidate
-        aimed = _aimed_again(candidate, moments_after)
-        return aimed if aimed and aimed != candidate and shows_finding(aimed) else None
+        forms = itertools.chain([candidate], _aimed_again(candidate, moments_after))
+        return next(filter(shows_finding, forms), None)
 
     for subset in _subsets(schedule):
         if smaller := working_form(subset):
@@ -58,32 +58,38 @@ def _with(schedule: Schedule, index: int, strike: Strike) -> Schedule:
 
 def _aimed_again(
     schedule: Schedule, moments_after: Callable[[Schedule], Sequence[Moment]]
-) -> Schedule | None:
+) -> Iterator[Schedule]:
     """Changing a fault moves all that follows it, so each is aimed anew at its like."""
     aimed: Schedule = ()
     for index, strike in enumerate(schedule):
         if index and strike.moment == schedule[index - 1].moment:  # two at once
-            moment: Moment | None = aimed[-1].moment
+            moments = [aimed[-1].moment]
         else:
-            moment = _most_like(strike.moment, moments_after(aimed))
-        if moment is None:
-            return None
-        aimed = (*aimed, replace(strike, moment=moment))
-    return aimed
+            moments = _most_like(strike.moment, moments_after(aimed))
+        choices = [(*aimed, replace(strike, moment=moment)) for moment in moments]
+        if not choices:
+            return
+        aimed = choices[0]
+    yield from choices
 
 
-def _most_like(wanted: Moment, moments: Sequence[Moment]) -> Moment | None:
-    def likeness(moment: Moment) -> tuple[bool, ...]:
+def _most_like(wanted: Moment, moments: Sequence[Moment]) -> list[Moment]:
+    """The best few, at different sites. In a recovery, later is better, since more is at stake."""
+
+    def likeness(moment: Moment) -> tuple[bool | int, ...]:
+        is_in_recovery = moment.situation in (Situation.RECOVERY, Situation.RESTORE)
         return (
             moment == wanted,
+            moment.site == wanted.site and moment.situation == wanted.situation,
+            moment.site.activity == wanted.site.activity,
+            is_in_recovery,
             moment.site == wanted.site,
-            moment.situation == wanted.situation,
             moment.step == wanted.step,
-            moment.site.activity == Situation.STEP,
+            moment.time_ns if is_in_recovery else -abs(moment.time_ns - middle_ns),
         )
 
-    best = max(map(likeness, moments), default=None)
-    alike = [moment for moment in moments if likeness(moment) == best]
-    if not alike:
-        return None
-    return alike[-1] if wanted.situation == Situation.RECOVERY else alike[len(alike) // 2]
+    middle_ns = moments[len(moments) // 2].time_ns if moments else 0
+    by_site: dict[Site, Moment] = {}
+    for moment in sorted(moments, key=likeness, reverse=True):
+        by_site.setdefault(moment.site, moment)
+    return list(by_site.values())[:_CHOICES]

@@ -22,6 +22,7 @@ def tell_story(
     if not struck:
         return []
     end_ns = max(event.end_ns for event in events if event.kind != "fault")
+    end_ns = max(end_ns, struck[-1][0].start_ns)
     first_ns = struck[0][0].start_ns
     lines = [
         *_last_save(events, first_ns),

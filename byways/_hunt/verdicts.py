@@ -100,7 +100,7 @@ class Judge:
         events = outcome.events
         crash = outcome.crash
         place, what = _describe_ending(outcome)
-        end_ns = max((event.end_ns for event in events if event.kind != "fault"), default=0)
+        end_ns = outcome.clock_ns
         lost = losses(events)
         away = [loss for loss in lost if is_down(loss, end_ns)]
         has_no_survivor = self.slices > 1 and self._has_no_survivor(

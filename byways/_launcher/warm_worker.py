@@ -49,6 +49,7 @@ class Outcome:
     files: Mapping[str, bytes] = field(default_factory=dict)
     # The rest is for trials.
     events: Sequence[Event] = ()
+    clock_ns: int = 0
     stop: Stop | None = None
     crash: Crash | None = None
     output: str = ""  # the script's last lines, since it last started

@@ -26,7 +26,7 @@ class Limits:
 
     events: float = math.inf
     simulated_seconds: float = math.inf
-    # The others count while the fleet is asked for nothing.
+    # The others count while the fleet has nothing to tell.
     blocked_wall_seconds: float = math.inf
     script_cpu_seconds: float = math.inf
     fleet_cpu_seconds: float = math.inf
@@ -49,6 +49,12 @@ class ProgressWatch:
             if stop := self._judge(event):
                 return stop
         return None
+
+    def name_silence(self, clock_ns: int, *, is_clock_moving: bool) -> Stop:
+        """Requests that fail at once leave no events, and only the clock shows a loop of them."""
+        if not is_clock_moving:
+            return "hang"
+        return "busy outage" if clock_ns < self._whole_ns else "no progress"
 
     def _judge(self, event: Event) -> Stop | None:
         if event.kind == "fault":

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection as Channel
@@ -58,6 +59,7 @@ _FLEET_MODULES = (
 )
 _OUTPUT_TAIL_BYTES = 64 * 2**10
 _DUMP_WALL_SECONDS = 0.2
+_CHECKS_OF_THE_CLOCK = 6  # the last of a silence, which is always longer
 
 
 def main() -> None:
@@ -81,11 +83,52 @@ def main() -> None:
 
 @dataclass(frozen=True)
 class _News:
-    """What a launcher tells its worker, as the run goes on and at its end."""
+    """What a launcher tells its worker as the run goes on. At its end, it sends `modules`."""
 
     events: Sequence[Event] = ()
+    has_entries: bool = True
+    clock_ns: int = 0
     fleet_error: str | None = None
     modules: Sequence[str] = ()
+
+
+class _Listener:
+    """Gathers one run's news, and says when to give it up."""
+
+    def __init__(self, limits: Limits | None) -> None:
+        self.progress = ProgressWatch(limits or Limits())
+        self.silence = HangWatch(limits or Limits())
+        self.stop: Stop | None = None
+        self.clock_ns = 0
+        self.modules: Sequence[str] = ()
+        self._is_watching = limits is not None
+        self._error: str | None = None
+        self._checked_wall_seconds = time.monotonic()
+        self._clocks_ns: deque[int] = deque(maxlen=_CHECKS_OF_THE_CLOCK)
+
+    @property
+    def fleet_error(self) -> str | None:
+        if self.stop is not None:
+            return None
+        return self._error if self.modules else "the fleet's process ended early"
+
+    def take(self, news: _News) -> None:
+        self.clock_ns = max(self.clock_ns, news.clock_ns)
+        self.modules = news.modules
+        self._error = self._error or news.fleet_error
+        if news.has_entries:
+            self.silence.note_news()
+            self._checked_wall_seconds = time.monotonic()
+            self.stop = self.progress.add(news.events)
+
+    def check(self, launcher: psutil.Process, scripts: Template) -> None:
+        is_due = time.monotonic() - self._checked_wall_seconds >= CHECK_EVERY_WALL_SECONDS
+        if self._is_watching and is_due and self.stop is None:
+            self._checked_wall_seconds = time.monotonic()
+            self._clocks_ns.append(self.clock_ns)
+            is_moving = self._clocks_ns[0] < self.clock_ns
+            if self.silence.has_hung(launcher, scripts.scripts()):
+                self.stop = self.progress.name_silence(self.clock_ns, is_clock_moving=is_moving)
 
 
 class _Worker:
@@ -116,12 +159,18 @@ class _Worker:
             self._launch(case, starter, their_end)
         their_end.close()
         self._launcher = psutil.Process(pid)
+        listener = _Listener(case.limits)
         with news:
-            outcome = self._follow(news, case.limits or Limits(), starter.template)
+            self._follow(news, listener, starter.template)
+        self._wanted_modules = listener.modules
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         self._launcher = None
-        outcome = replace(
-            outcome,
+        outcome = Outcome(
+            events=listener.progress.events,
+            clock_ns=listener.clock_ns,
+            stop=listener.stop,
+            fleet_error=listener.fleet_error,
+            longest_blocked_wall_seconds=listener.silence.longest_blocked_wall_seconds,
             exit_status=status if status >= 0 else 128 - status,
             wall_seconds=time.monotonic() - started_wall_seconds,
             imports=_unpickled(self._notes / template.IMPORTS_FILE) or case.imports or (),
@@ -189,9 +238,14 @@ class _Worker:
         """The whole life of a forked launcher."""
 
         def tell(page: "JournalPage") -> None:
-            if case.limits is not None and (page.entries or page.fleet_error):
-                events = [entry for entry in page.entries if isinstance(entry, Event)]
-                worker.send(_News(events=events, fleet_error=page.fleet_error))
+            if case.limits is not None:
+                news = _News(
+                    events=[entry for entry in page.entries if isinstance(entry, Event)],
+                    has_entries=bool(page.entries),
+                    clock_ns=page.clock_ns,
+                    fleet_error=page.fleet_error,
+                )
+                worker.send(news)
 
         status = 1
         try:
@@ -214,45 +268,21 @@ class _Worker:
             sys.stderr.flush()
             os._exit(status)
 
-    def _follow(self, launcher_news: Channel, limits: Limits, scripts: Template) -> Outcome:
+    def _follow(self, launcher_news: Channel, listener: "_Listener", scripts: Template) -> None:
         """Returns once the launcher has ended, or has been killed."""
         assert self._launcher is not None
-        progress = ProgressWatch(limits)
-        silence = HangWatch(limits)
-        stop: Stop | None = None
-        fleet_error: str | None = "the fleet's process ended early"
-        errors = []
-        while stop is None:
+        while listener.stop is None:
             ready = wait([launcher_news, self._driver], CHECK_EVERY_WALL_SECONDS)
             if self._driver in ready:
                 raise EOFError
-            if not ready:
-                if limits != Limits() and silence.has_hung(self._launcher, scripts.scripts()):
-                    stop = "hang"
-                continue
             try:
-                news: _News = launcher_news.recv()
+                if ready:
+                    listener.take(launcher_news.recv())
             except (EOFError, OSError):
-                break
-            silence.note_news()
-            stop = progress.add(news.events)
-            errors.append(news.fleet_error)
-            if news.modules:
-                self._wanted_modules = news.modules
-                fleet_error = next(filter(None, errors), None)
-        if stop is not None:
-            fleet_error = None
-            self._dump_stack(scripts)
-            self.end_run()
-        return Outcome(
-            exit_status=0,
-            wall_seconds=0,
-            imports=(),
-            events=progress.events,
-            stop=stop,
-            fleet_error=fleet_error,
-            longest_blocked_wall_seconds=silence.longest_blocked_wall_seconds,
-        )
+                return
+            listener.check(self._launcher, scripts)
+        self._dump_stack(scripts)
+        self.end_run()
 
     def _dump_stack(self, scripts: Template) -> None:
         stack = self._notes / template.STACK_FILE
