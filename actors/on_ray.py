@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from byways.actors import local_channel
-from byways.actors.substrate import Pulse, Spot
+from byways.actors.substrate import GC_THRESHOLD, Pulse, Spot
 from byways.cluster.errors import BywaysError, FleetError, ProcessLostError
 from byways.programs.runtime import ram
 
@@ -141,11 +141,10 @@ class _InOwnProcess:
 
     def __init__(self, channel_name: str, *arguments: Any) -> None:
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
+        gc.set_threshold(GC_THRESHOLD)
         super().__init__(*arguments)
         self._listener = local_channel.Listener(self, channel_name)
-        # Thousands of queued tasks would otherwise make Python scan every module again and again.
         gc.freeze()
-        gc.set_threshold(20_000)
 
     def heartbeat(self) -> Any:
         if self._listener.crash:

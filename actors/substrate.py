@@ -7,6 +7,9 @@ from typing import Any, Protocol
 
 Spot = Any  # where an actor can be started
 
+# At Python's default, imports and queued tasks make it scan every module again and again.
+GC_THRESHOLD = 20_000
+
 
 @dataclass(frozen=True)
 class Pulse:

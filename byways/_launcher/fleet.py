@@ -1,8 +1,10 @@
 """A running fleet, as the launcher sees it: its actors, and the results that build up."""
 
 import contextlib
+import gc
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +17,7 @@ import structlog
 from byways._launcher.ray_runtime import cluster_address, connected_ray
 from byways._launcher.registry import registered
 from byways._launcher.working_folder import await_neighbours, is_ray_job
+from byways.actors.substrate import GC_THRESHOLD, Substrate
 from byways.cluster.config.schema import Config
 from byways.cluster.errors import FleetError
 from byways.programs.compiler.client import hide_warnings
@@ -22,7 +25,6 @@ from byways.programs.compiler.client import hide_warnings
 if TYPE_CHECKING:
     from byways._report.recorder import Recorder
     from byways.actors.fleet import Actors
-    from byways.actors.substrate import Substrate
     from byways.programs.journal import JournalPage
 
 _LOOPBACK = "127.0.0.1"
@@ -132,6 +134,7 @@ class StartingFleet:
 
     def __init__(self, options: FleetOptions, stack: contextlib.ExitStack, *, is_shared: bool):
         """What it starts ends with `stack`."""
+        gc.set_threshold(GC_THRESHOLD)
         # Only now, so that a mistake in the options is refused at once. And before Ray connects,
         # since Byways may be in a Ray job's folder, which connecting can replace.
         from byways._report.recorder import Recorder
@@ -139,6 +142,7 @@ class StartingFleet:
         from byways.programs.compiler.cache import open_cache
         from byways.programs.controller.state import FleetSettings
 
+        _keep_pyarrow_from_loading_pandas()
         self._options = options
         self._stack = stack
         settings = FleetSettings(
@@ -203,8 +207,27 @@ def running_fleet(
         yield starting.await_ready(serve_at)
 
 
+def _keep_pyarrow_from_loading_pandas() -> None:
+    """It looks for pandas once, at its first array. Loading that takes half a second of a run."""
+    import pyarrow as pa
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _NoPandas:
+    """A finder of modules under which pandas seems not to be installed."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 @contextlib.contextmanager
-def _substrate(options: FleetOptions) -> Iterator["Substrate"]:
+def _substrate(options: FleetOptions) -> Iterator[Substrate]:
     if options.embedded:
         from byways.actors.embedded import Embedded
 

@@ -20,6 +20,7 @@ from byways.cluster.errors import FleetError
 
 _CONNECT_TIMEOUT_WALL_SECONDS = 10
 _EXIT_TIMEOUT_WALL_SECONDS = 5
+_STARTS_PER_CORE = 2  # so that a host's process is ready by the time that its slice asks for it
 _BACKGROUND_NICENESS = 10  # for the service that forwards the output of a script's own Ray tasks
 
 
@@ -66,11 +67,13 @@ def connected_ray(config: Config, out: Path | None) -> Iterator[None]:
             )
             os.environ.update(private_environment(Path(stack.enter_context(scratch))))
             os.environ.pop("RAY_ADDRESS", None)
+            actors = config.host_map.processes + config.fleet.slices + 2
+            workers = min(_STARTS_PER_CORE * (os.cpu_count() or 1), actors)
+            os.environ["RAY_worker_maximum_startup_concurrency"] = str(workers)  # noqa: SIM112
             options = {
                 "address": "local",
                 "include_dashboard": False,
-                # Ray starts a worker for each CPU ahead of time, and starts that many at once.
-                "num_cpus": min(os.cpu_count() or 1, config.host_map.processes + 3),
+                "num_cpus": workers,  # it starts a worker for each ahead of time
                 "num_gpus": 0,
             }
         # Read on import. Or a thread's last call, after the shutdown, would start another Ray.

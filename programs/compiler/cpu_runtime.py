@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from byways.cluster.errors import UnsupportedError
 from byways.programs.compiler import modules, shardings
+from byways.programs.compiler.cache import Lookup
 from byways.programs.compiler.callback_stubs import CallbackStubs
 from byways.programs.compiler.cpu_rewrite import rewrite_for_cpu
 from byways.programs.graph import Failure
@@ -127,24 +128,13 @@ class CpuProgram:
         self._gang = gang
         self._devices = xla_client.DeviceList(tuple(gang.devices))
         self._options = xla_client.CompileOptions.ParseFromString(source.options)
+        self._executable: Any = None
         self._stubs: CallbackStubs | None = None
         self._result_handlers: list[Any] | None = None
         self._running = threading.Lock()
-        key = ("executable", source.code, source.options, source.tpu_precision, _processor())
         if b"lapack_" in source.code:  # as from compute_on("device_host"); XLA would crash
             lapack._lapack.initialize()
-        lookup, entry = source.cache.get(*key)
-        if entry is None:
-            self._executable = self._compile(source)
-            entry = self._describe()
-            if source.cache.folder is not None and not source.callbacks:
-                with contextlib.suppress(jax.errors.JaxRuntimeError):  # not all can be serialized
-                    serialized = gang.client.serialize_executable(self._executable)
-                    source.cache.put(replace(entry, executable=serialized), *key)
-        else:
-            self._executable = gang.client.deserialize_executable(
-                entry.executable, self._devices, self._options
-            )
+        lookup, entry = self._find_or_compile(source)
         self.compiled: Compiled = replace(entry.compiled, lookup=lookup)
         self.result_bytes: int = entry.result_bytes
         self.temporary_bytes: int = entry.temporary_bytes
@@ -164,7 +154,31 @@ class CpuProgram:
             temporary_bytes=memory.temp_size_in_bytes * len(self._devices),
         )
 
-    def _compile(self, source: XlaSource) -> Any:
+    def _find_or_compile(self, source: XlaSource) -> tuple[Lookup, _CacheEntry]:
+        """Executables are kept by their code without its source lines, which any edit shifts."""
+        if source.cache.folder is None or source.callbacks:
+            self._compile(source)
+            return "miss", self._describe()
+        first_lookup, fingerprint = source.cache.get("fingerprint", source.code)
+        if fingerprint is None:
+            fingerprint = modules.fingerprint(source.code)
+            source.cache.put(fingerprint, "fingerprint", source.code)
+        key = ("executable", fingerprint, source.options, source.tpu_precision, _processor())
+        lookup, entry = source.cache.get(*key)
+        client = self._gang.client
+        if entry is None:
+            self._compile(source)
+            entry = self._describe()
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # not all can be serialized
+                serialized = client.serialize_executable(self._executable)
+                source.cache.put(replace(entry, executable=serialized), *key)
+        else:
+            self._executable = client.deserialize_executable(
+                entry.executable, self._devices, self._options
+            )
+        return "damaged" if first_lookup == "damaged" else lookup, entry
+
+    def _compile(self, source: XlaSource) -> None:
         with modules.open_module(source.code) as module:
             rewrite_for_cpu(module, tpu_precision=source.tpu_precision)
             extras = {}
@@ -173,8 +187,9 @@ class CpuProgram:
                 extras["host_callbacks"] = self._stubs.functions
                 self._options.env_option_overrides += _PATIENT_COLLECTIVES
             try:
-                client = self._gang.client
-                return client.compile_and_load(module, self._devices, self._options, **extras)
+                self._executable = self._gang.client.compile_and_load(
+                    module, self._devices, self._options, **extras
+                )
             except jax.errors.JaxRuntimeError as error:
                 raise UnsupportedError(_explain(error)) from None
 

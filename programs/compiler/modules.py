@@ -1,6 +1,7 @@
 """Loads StableHLO modules, and has Shardy make their communication explicit."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,13 @@ def open_module(code: bytes) -> Iterator[Any]:
 def to_bytecode(module: Any) -> bytes:
     code: bytes = mlir.module_to_bytecode(module)
     return code
+
+
+def fingerprint(code: bytes) -> bytes:
+    """The same for two programs that differ only in their names for operations and source lines."""
+    with open_module(code) as module:
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        return hashlib.sha256(to_bytecode(module)).digest()
 
 
 def partition(module: Any) -> str | None:
