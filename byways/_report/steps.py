@@ -267,7 +267,8 @@ class _StepFinder:
         wholes_before = np.cumsum(~is_short & ~failed)
         losses = np.searchsorted(np.sort(self._fleet.all_outages()[:, 0]), whole_ends_ns)
         is_amid_loss = losses[wholes_before + 1] > losses[wholes_before]
-        return np.asarray(failed | (is_short & is_amid_loss))
+        lost_its_inputs = (completed == 0) & (losses[wholes_before + 1] > 0)
+        return np.asarray(failed | (is_short & is_amid_loss) | lost_its_inputs)
 
     def _find_disruptions(self) -> Flags:
         """Whether the script failed, restarted or recovered between each step and the last."""

@@ -232,6 +232,21 @@ def test_growing_again_is_badput_even_with_no_span(marks):
     assert spent(script.summary()) == {"GOODPUT": 12, "ELASTIC_REINITIALIZATION": 3}
 
 
+def test_a_step_whose_inputs_were_lost_long_ago_has_failed():
+    script = Script()
+    script.lose_slice(5)
+    script.sleep(5)
+    for number in range(12):
+        with script.step("annotation", number):
+            if number in (6, 8):
+                script.sleep(0.001)
+            else:
+                script.run("jit_f", 1, "jit_f")
+        script.wait()
+    summary = script.summary()
+    assert (summary["step_seconds"], summary["goodput"]["steps"]) == (pytest.approx(1), 10)
+
+
 def test_an_annotations_numbers_may_start_again_with_each_epoch():
     script = Script()
     for number in [*range(5)] * 3:
