@@ -188,10 +188,17 @@ def condensed(schedule: Schedule, most_operations: int) -> Schedule:
 
 def _merged(group: Sequence[Operation]) -> Operation:
     count = sum(op.count for op in group)
-    amounts = ("seconds", "flops", "model_flops", "hbm_bytes", "link_bytes")
-    means = {name: sum(getattr(op, name) * op.count for op in group) / count for name in amounts}
-    split = weighted_sum((op.split, op.count / count) for op in group)
-    return replace(group[0], count=count, split=split, **means)
+    shares = [(op, op.count / count) for op in group]
+    return replace(
+        group[0],
+        count=count,
+        seconds=sum(op.seconds * share for op, share in shares),
+        split=weighted_sum((op.split, share) for op, share in shares),
+        flops=sum(op.flops * share for op, share in shares),
+        model_flops=sum(op.model_flops * share for op, share in shares),
+        hbm_bytes=sum(op.hbm_bytes * share for op, share in shares),
+        link_bytes=sum(op.link_bytes * share for op, share in shares),
+    )
 
 
 def _one_after_another(operations: Iterable[Operation]) -> Iterator[Operation]:
