@@ -79,7 +79,9 @@ class Planner:
             down = (loss.slices[0] for loss in lost if is_down(loss, moment.time_ns))
             self._offer(_Aim(earlier=schedule, moment=moment, down=frozenset(down)))
 
-    def note_finding(self, schedule: Schedule) -> None:
+    def note_failure(self, schedule: Schedule, events: Sequence[Event]) -> None:
+        """Takes a run that did not. Further faults there would only meet the same failure."""
+        self.situations.update(each.situation for each in find_moments(events, self._routine))
         self._tries[situation_of(schedule), schedule[-1].moment.site] += _TRIES_FOR_A_FINDING
 
     def shorten_outages(self, too_long_seconds: float) -> None:

@@ -105,7 +105,9 @@ def _not_reached(results: Results) -> list[Situation]:
 
 
 def _never_arose(results: Results) -> list[Situation]:
-    return [key for key in Situation if key not in results.arisen]
+    """A save with a single read is all commit."""
+    saves = {Situation.SAVE} if Situation.COMMIT in results.arisen else set()
+    return [key for key in Situation if key not in results.arisen | saves]
 
 
 def _names(situations: Sequence[Situation]) -> list[str]:

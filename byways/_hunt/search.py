@@ -102,10 +102,12 @@ class Hunt:
     def run(self) -> None:
         try:
             self._learn()
-            with contextlib.suppress(_OutOfTime):
-                self._search()
+            try:
+                with contextlib.suppress(_OutOfTime):
+                    self._search()
+            finally:
+                self._excuse_total_losses()
             self._deadline_wall_seconds = self._request.budget_wall_seconds
-            self._excuse_total_losses()
             for cause, finding in list(self._results.findings.items()):
                 self._stage = f"Shrinking a finding ({finding.verdict.kind})"
                 self._shrink(finding)
@@ -232,7 +234,7 @@ class Hunt:
             return
         if outcome.stop == "busy outage":
             self._planner.shorten_outages(schedule[-1].outage_seconds)
-        self._planner.note_finding(schedule)
+        self._planner.note_failure(schedule, outcome.events)
         kept = results.findings if verdict.is_finding else results.set_aside
         finding = self._finding(verdict, schedule, outcome)
         known = kept.setdefault(verdict.cause, finding)

@@ -1,4 +1,4 @@
-"""A copy of the user's working folder, so that runs see neither each other's files nor harm it."""
+"""A copy of the user's working folder, so that runs neither harm it nor share files."""
 
 import contextlib
 import os
@@ -35,13 +35,16 @@ class Workspace:
     def __init__(self, root: Path, users_folder: Path) -> None:
         self._root = root.resolve()
         self._users_folder = users_folder.resolve()
-        self.working_folder = self._root / "work" / self._users_folder.name
+        self.working_folder = self._root / "work" / (self._users_folder.name or "root")
         self.temporary_folder = self._root / "tmp"
         self.environment = {"PWD": str(self.working_folder), "TMPDIR": str(self.temporary_folder)}
         if _SOURCE_PREFIX not in os.environ:  # or each copy's programs would miss the cache
             self.environment[_SOURCE_PREFIX] = f"^{re.escape(str(self.working_folder))}/"
         self.temporary_folder.mkdir(parents=True)
         self._copy()
+        for neighbour in _listing(self._users_folder.parent):  # for paths such as ../data
+            with contextlib.suppress(FileExistsError):
+                (self.working_folder.parent / neighbour.name).symlink_to(neighbour)
 
     def boundary(self, *, marks_timeline: bool) -> Boundary:
         return Boundary(
@@ -82,7 +85,7 @@ class Workspace:
         key, equals, path = word.partition("=") if not word.startswith("/") else ("", "", word)
         if not equals:
             key, path = "", word
-        if path.startswith("../"):
+        if path.startswith("../../"):
             path = os.path.normpath(self._users_folder / path)
         if Path(path).is_relative_to(self._users_folder) and self._users_folder.name:
             ending = "/" if path.endswith("/") else ""
@@ -110,11 +113,8 @@ class Workspace:
                     entries_left -= count
                     copy.mkdir()
                     folders.append((path, copy))
-                elif _is_plain_file(path) and path.stat().st_size <= bytes_left:
-                    bytes_left -= path.stat().st_size
-                    shutil.copy2(path, copy)
                 else:
-                    copy.symlink_to(path)
+                    bytes_left -= _copy_or_link(path, copy, bytes_left)
         self._states = dict(_states(self.working_folder))
 
 
@@ -134,8 +134,13 @@ def _is_plain_folder(path: Path) -> bool:
     return not os.path.exists(path / "pyvenv.cfg")
 
 
-def _is_plain_file(path: Path) -> bool:
-    return not path.is_symlink() and os.path.isfile(path) and os.access(path, os.R_OK)
+def _copy_or_link(path: Path, copy: Path, most_bytes: int) -> int:
+    """Returns the bytes that it copied."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if path.is_file() and not path.is_symlink() and path.stat().st_size <= most_bytes:
+            return Path(shutil.copy2(path, copy)).stat().st_size
+    copy.symlink_to(path)
+    return 0
 
 
 def _listing(folder: Path) -> list[Path]:
