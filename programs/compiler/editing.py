@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
@@ -35,6 +33,9 @@ def replace_with_function(
     module: Any, op: Any, function: Callable[..., Any], operands: Sequence[Any]
 ) -> None:
     """Has a JAX function of `operands` compute `op`'s results."""
+    import jax  # which hosts have loaded, and the controller has not
+    from jax._src.interpreters import mlir
+
     shapes = [jax.ShapeDtypeStruct(value.type.shape, dtype_of(value)) for value in operands]
     traced = jax.jit(function, keep_unused=True).trace(*shapes)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -1,14 +1,19 @@
-"""Loads StableHLO modules, and has Shardy make their communication explicit."""
+"""Loads StableHLO modules, and has Shardy make their communication explicit.
+
+It needs only jaxlib, so that the controller starts without loading JAX.
+"""
 
 import contextlib
 import hashlib
+import io
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
-from jax._src.interpreters import mlir
 from jaxlib import _jax
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir.dialects import sdy
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir.dialects import chlo, mhlo, mpmd, sdy, stablehlo
 
 from byways.programs.compiler import locations
 from byways.programs.cost.ir import Axis, Sharding
@@ -20,17 +25,36 @@ _SHARDY_PASSES = (
 )
 
 
+def new_context() -> Any:
+    """With the dialects that JAX gives its own."""
+    context = ir.Context(thread_pool=_thread_pool())
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    for dialect in (sdy, mpmd, chlo, stablehlo):
+        dialect.register_dialect(context)
+    mhlo.register_mhlo_dialect(context)
+    return context
+
+
+@cache
+def _thread_pool() -> Any:
+    return ir.ThreadPool()
+
+
 @contextlib.contextmanager
 def open_module(code: bytes) -> Iterator[Any]:
     """Parses a portable artifact or MLIR bytecode, in a context of its own."""
-    with mlir.make_ir_context() as context, ir.Location.unknown():
+    with new_context() as context, ir.Location.unknown():
         module = _jax.mlir.deserialize_portable_artifact(code, context)
         yield ir.Module.parse(module) if isinstance(module, str | bytes) else module
 
 
 def to_bytecode(module: Any) -> bytes:
-    code: bytes = mlir.module_to_bytecode(module)
-    return code
+    output = io.BytesIO()
+    module.operation.write_bytecode(file=output)
+    return output.getvalue()
 
 
 def fingerprint(code: bytes) -> bytes:

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from jax._src.interpreters import mlir
-from jax._src.lib import tpu  # type: ignore[attr-defined]
 from jaxlib.mlir import ir
 
 from byways.programs.compiler import modules, pallas_operands
@@ -53,7 +51,9 @@ def kernel_attributes(
 def _read_kernel(
     name: str, body: str, *, input_bytes: tuple[int, ...], output_bytes: tuple[int, ...]
 ) -> PallasKernel:
-    with mlir.make_ir_context() as context:
+    from jaxlib.mosaic.python import tpu  # only now, since few programs have a kernel
+
+    with modules.new_context() as context:
         tpu.register_dialect(context)
         context.allow_unregistered_dialects = True  # its operations are in a versioned dialect
         module = ir.Module.parse(base64.b64decode(body))

@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from jax._src.lib import xla_client  # type: ignore[attr-defined]
+from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 from numpy.typing import NDArray
@@ -81,6 +81,8 @@ def evaluate(operands: Sequence[Any], rows: int) -> Operands:
 
 @cache
 def _client() -> Any:
+    import jax  # noqa: F401  (which completes jaxlib's arrays; the controller has not loaded it)
+
     return xla_client.make_cpu_client(num_devices=1)
 
 
