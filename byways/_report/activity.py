@@ -156,6 +156,7 @@ class TenantActivity:
         self.producers: dict[str, set[str]] = defaultdict(set)  # by the program that they feed
         self.copies_out = Intervals()  # of HBM, as in a save or a snapshot that has no span
         self.delays: dict[str, Intervals] = defaultdict(Intervals)  # sleeps, and transfers by name
+        self._cpu_reports = array("d")
         self._spans: dict[tuple[str, bool], Intervals] = defaultdict(Intervals)  # by name, failure
         self._marks: dict[str | None, _MarkLog] = defaultdict(_MarkLog)
         self._kinds: dict[RunKind, int] = {}
@@ -178,6 +179,19 @@ class TenantActivity:
                 self.copies_out.merge(event.dispatch_ns, event.dispatch_ns)
         elif event.kind in ("read", "store") and event.size_bytes >= _LARGE_READ_BYTES:
             self.copies_out.merge(event.start_ns, event.end_ns)
+
+    def add_cpu_time(self, clock_ns: int, cpu_ns: int) -> None:
+        """What the script has computed for since the last such report."""
+        self._cpu_reports.extend((clock_ns, cpu_ns))
+
+    def cpu_seconds_per_step(self, marked_ns: Times) -> float | None:
+        """From the reports that lie among these ends of steps, and so hold none of the start-up."""
+        clocks_ns, cpu_ns = np.array(self._cpu_reports).reshape(-1, 2).T
+        inside = np.flatnonzero((clocks_ns >= marked_ns[0]) & (clocks_ns <= marked_ns[-1]))
+        if len(inside) < 2:
+            return None
+        first, last = np.searchsorted(marked_ns, clocks_ns[inside[[0, -1]]], "right")
+        return float(cpu_ns[inside[1:]].sum() / (last - first) / 1e9) if last > first else None
 
     def spans(self, *names: str) -> Times:
         return rows_of(self.completed_spans(*names), *(self._spans[n, True].rows() for n in names))

@@ -7,7 +7,7 @@ from typing import Any
 
 from byways._report.compiles import Compiles
 from byways._report.steps import Steps, TenantSteps
-from byways._report.text import rough_duration
+from byways._report.text import duration, rough_duration
 from byways.cluster.calibration import TIME_UNCERTAINTY
 from byways.cluster.topology import Fleet
 from byways.programs.cost import ranges
@@ -17,6 +17,8 @@ _MANY_COMPILES = 4
 _MOSTLY_IDLE = 0.5
 _NOTABLE_SHARE = 0.2  # of the run
 _LONG_COMPILE_SECONDS = 60
+_BUSY_SCRIPT_SHARE = 0.9  # of the step
+_LEAST_CPU_SECONDS = 0.02  # less may be JAX's dispatch, and would come and go between runs
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def diagnose(
         seconds_range = list(ranges.seconds_range(step_seconds, _log_width(usage, compiles)))
     return {
         "step_seconds_range": seconds_range,
-        "bottleneck": _bottleneck(totals, usage, compiles),
+        "bottleneck": _busy_script(steps) or _bottleneck(totals, usage, compiles),
         "programs": {
             name: {
                 "compiles": compiles.counts[name],
@@ -95,6 +97,19 @@ def _log_width(usage: _Usage, compiles: Compiles) -> float:
     weighted.append((max(idle_seconds, 0), TIME_UNCERTAINTY.network))
     total_seconds = sum(seconds for seconds, _ in weighted)
     return sum(seconds * width for seconds, width in weighted) / (total_seconds or 1)
+
+
+def _busy_script(steps: Steps | None) -> str:
+    if steps is None:
+        return ""
+    cpu_seconds = steps.main.script_cpu_seconds or 0
+    step_seconds = steps.main.step_seconds
+    if not step_seconds or cpu_seconds < max(_BUSY_SCRIPT_SHARE * step_seconds, _LEAST_CPU_SECONDS):
+        return ""
+    return (
+        f"The script's own code computes for {duration(cpu_seconds)} a step on this machine, "
+        "which would limit the job. Only --host-time counts that in the step time."
+    )
 
 
 def _bottleneck(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles) -> str:

@@ -94,6 +94,7 @@ class TenantSteps:
     programs: tuple[ProgramShare, ...]
     delay_seconds: dict[str, float]  # in the mean step: each kind of transfer, and idle sleep
     device_seconds: float
+    script_cpu_seconds: float | None  # for each step, on this machine
 
     @property
     def step_seconds(self) -> float | None:
@@ -225,6 +226,7 @@ class _StepFinder:
             working=self._working,
             programs=self._shares(measured, resumed),
             delay_seconds=self._delay_seconds(intervals[measured]),
+            script_cpu_seconds=self._script.cpu_seconds_per_step(self._marks.intervals[:, 1]),
             device_seconds=float(self._runs.device_ns().sum() / 1e9),
         )
 

@@ -142,6 +142,7 @@ def step_summary(steps: Steps | None, fleet: Fleet) -> dict[str, Any]:
             "model_flops_per_second_per_chip": rate,
             "programs": programs_per_step(main),
             "delay_seconds": main.delay_seconds,
+            "script_cpu_seconds": main.script_cpu_seconds,
             "tenants": tenants,
         },
     }

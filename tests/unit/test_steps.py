@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import pytest
 
+from byways._report.activity import Activity
 from byways._report.recorder import Recorder
-from byways._report.steps import find_steps
+from byways._report.steps import find_steps, steps_of
 from byways.cluster.config.schema import Config
 from byways.programs import journal
 from byways.programs.timeline.events import Event
@@ -329,6 +330,20 @@ def test_a_step_of_many_programs_is_one_turn_of_their_loop(step, count):
     summary = script.summary()
     assert (summary["steps"]["count"], summary["step_seconds"]) == (count, pytest.approx(9))
     assert spent(summary) == {"TRAINING_PREP": 30, "GOODPUT": 9 * count}
+
+
+def test_the_scripts_cpu_time_is_per_step_and_without_the_start():
+    script = Script()
+    activity = Activity()
+    activity.tenants[0].add_cpu_time(0, 40 * S)
+    for number in range(20):
+        script.run("jit_f", 0.1, "jit_f")
+        script.wait()
+        if number % 3 == 0:
+            activity.tenants[0].add_cpu_time(script.now, 3 * S // 2 if number else 9 * S)
+    for event in script.events:
+        activity.add(event)
+    assert steps_of(activity).main.script_cpu_seconds == pytest.approx(0.5)
 
 
 def test_a_single_call_is_a_step_with_no_steady_state():
