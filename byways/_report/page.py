@@ -1,8 +1,12 @@
-"""Writes `report.html` from a run's `summary.json` and `events.parquet`."""
+"""Writes `report.html` from a run's summary, events and programs.
 
+The page is one file. Jinja fills in its figures, and the modules in `assets/` draw the rest.
+"""
+
+import base64
 import importlib.util
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,43 +14,65 @@ import jinja2
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from byways._report.event_files import COLUMNS
 from byways._report.folder import describe_write_error, find_result, write_result
-from byways._report.page_data import page_data
+from byways._report.page_data import packed, timeline_data
+from byways._report.page_programs import program_data
+from byways._report.program_file import ProgramRecord, parse_programs, read_programs
+from byways._report.steps import Steps, find_steps
 from byways._report.summary import SCHEMA
 from byways._report.text import duration
 from byways.cluster.errors import ConfigError
+from byways.cluster.slice_names import parse_slice
 from byways.cluster.units import size_text
+from byways.programs.timeline.events import Event
 
 _ASSETS = Path(__file__).parent / "assets"
-_LISTED_OPS = 12
 
 
 def write_page(folder: Path) -> Path:
     """Builds the page of the run in `folder` again, and returns its path."""
     summary, events = _read(folder)
+    page = _render(summary, events, read_programs(folder), find_steps(_each_event(events)))
     try:
-        return write_result(folder, "report.html", _render(summary, events))
+        return write_result(folder, "report.html", page)
     except OSError as error:
         raise ConfigError(describe_write_error(folder, ["report.html"], error)) from None
 
 
 def render_page(
-    summary: Mapping[str, Any], events_parquet: IO[bytes], programs_file: IO[bytes] | None = None
+    summary: Mapping[str, Any],
+    events_parquet: IO[bytes],
+    programs_file: IO[bytes] | None,
+    steps: Steps | None = None,
 ) -> bytes:
-    return _render(summary, pq.ParquetFile(events_parquet).read(COLUMNS))
+    """Without `steps`, this finds them again, which takes a while in a long run."""
+    events = pq.ParquetFile(events_parquet).read()
+    programs = parse_programs(programs_file) if programs_file else {}
+    return _render(summary, events, programs, steps or find_steps(_each_event(events)))
 
 
-def _render(summary: Mapping[str, Any], events: pa.Table) -> bytes:
+def _render(
+    summary: Mapping[str, Any],
+    events: pa.Table,
+    programs: Mapping[str, ProgramRecord],
+    steps: Steps | None,
+) -> bytes:
+    data = {
+        "device": _device(summary),
+        "goodput": summary["goodput"],
+        **timeline_data(summary, events, steps),
+        **program_data(summary, events, programs),
+    }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"duration": duration, "size": size_text}
     page = environment.from_string((_ASSETS / "report.html").read_text("utf-8")).render(
         run=summary,
         hbm_peak_bytes=max(part["hbm_peak_bytes"] for part in summary["slices"]),
-        ops=_costliest_ops(summary),
-        data=page_data(summary, events),
+        overflow=next((view for view in data["hbm_views"] if view["overflows"]), None),
+        style=(_ASSETS / "report.css").read_text("utf-8"),
+        data=packed(json.dumps(data).encode()),
         plotly=_plotly_source(),
-        script=(_ASSETS / "report.js").read_text("utf-8"),
+        modules={path.name: _data_url(path) for path in sorted(_ASSETS.glob("*.js"))},
     )
     return page.encode(errors="backslashreplace")
 
@@ -58,8 +84,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], pa.Table]:
             raise ConfigError(
                 f"{folder} has format {version}, and this Byways reads {SCHEMA}; upgrade it"
             )
-        file = pq.ParquetFile(find_result(folder, "events.parquet"))
-        return summary, file.read(COLUMNS)
+        return summary, pq.ParquetFile(find_result(folder, "events.parquet")).read()
     except ConfigError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -69,13 +94,28 @@ def _read(folder: Path) -> tuple[dict[str, Any], pa.Table]:
         ) from None
 
 
-def _costliest_ops(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
-    ops = [
-        {**op, "program": row["name"], "total_seconds": op["seconds"] * row["runs"]}
-        for row in summary["computations"]
-        for op in summary["programs"].get(row["name"], {}).get("costliest_ops", ())
-    ]
-    return sorted(ops, key=lambda op: -op["total_seconds"])[:_LISTED_OPS]
+def _each_event(events: pa.Table) -> Iterator[Event]:
+    for batch in events.to_batches():
+        for row in batch.to_pylist():
+            lists = {name: tuple(value) for name, value in row.items() if isinstance(value, list)}
+            yield Event(**row | lists)
+
+
+def _device(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """One device's published limits."""
+    shape = parse_slice(summary["config"]["fleet"]["tpu"])
+    chip = shape.chip
+    return {
+        "per_slice": shape.devices,
+        "bf16_flops_per_second": chip.matmul_flops_per_second("bfloat16"),
+        "int8_flops_per_second": chip.matmul_flops_per_second("int8"),
+        "hbm_bytes_per_second": chip.hbm_bytes_per_second / chip.devices,
+        "hbm_bytes": summary["hbm_capacity_bytes"],
+    }
+
+
+def _data_url(module: Path) -> str:
+    return f"data:text/javascript;base64,{base64.b64encode(module.read_bytes()).decode()}"
 
 
 def _plotly_source() -> str:

@@ -1,63 +1,98 @@
-"""Turns a run's events into the compact series that `report.html` draws."""
+"""Turns a run's events and steps into the compact series that `report.html` draws."""
 
 import base64
 import gzip
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from byways._report.steps import Steps
 
 _BINS = 400
 _MOST_POINTS = 4000  # of a metric
 _MOST_METRICS = 40
 _MOST_FAULTS = 2000
-_SLICE_LANES = {"programs": ("compute", "aborted"), "transfers": ("transfer", "upload")}
-_CLIENT_LANES = {"spans": ("span",), "waits": ("wait", "read", "store", "sleep", "restart")}
 
 _Array = NDArray[Any]
 
 
-def page_data(summary: Mapping[str, Any], events: pa.Table) -> dict[str, Any]:
+def timeline_data(
+    summary: Mapping[str, Any], events: pa.Table, steps: Steps | None
+) -> dict[str, Any]:
     columns = _Columns(events)
+    slices = len(summary["slices"])
     edges = np.linspace(0, summary["simulated_seconds"] or 1e-9, _BINS + 1)
-    lanes = [
-        columns.lane(f"client {title}", np.flatnonzero(columns.is_kind(*kinds)))
-        for title, kinds in _CLIENT_LANES.items()
-    ]
-    hbm = []
-    for index in range(len(summary["slices"])):
-        rows = columns.rows_on(index)
-        for title, kinds in _SLICE_LANES.items():
-            lanes.append(
-                columns.lane(f"slice {index} {title}", rows[columns.is_kind(*kinds)[rows]])
-            )
-        hbm.append(columns.hbm_gib(rows, edges))
     return {
         "seconds": edges[-1],
-        "names": columns.names,
-        "lanes": [lane for lane in lanes if lane["count"]],
+        "events": _packed_events(events),
+        "steps": _packed_steps(steps),
         "faults": summary["faults"][:_MOST_FAULTS],
         "bins": ((edges[1:] + edges[:-1]) / 2).tolist(),
-        "hbm": hbm,
-        "hbmCapacity": summary["hbm_capacity_bytes"] / 2**30,
-        "links": {link: columns.link_share(link, edges, len(hbm)) for link in ("ICI", "DCN")},
+        "hbm": [columns.hbm_gib(columns.rows_on(index), edges) for index in range(slices)],
+        "links": {link: columns.link_share(link, edges, slices) for link in ("ICI", "DCN")},
         "metrics": [_thinned(*item) for item in list(summary["metrics"].items())[:_MOST_METRICS]],
     }
 
 
+def packed(content: bytes) -> str:
+    return base64.b64encode(gzip.compress(content, 1, mtime=0)).decode()
+
+
+def _numbers(values: Sequence[float] | _Array) -> dict[str, Any]:
+    """A column for `unpack.js`. Its first bytes come first, and so on, which gzips far better."""
+    planes = np.ascontiguousarray(values, "<f8").view(np.uint8).reshape(-1, 8).T
+    return {"packed": packed(planes.tobytes())}
+
+
+def _choices(column: pa.Array | pa.ChunkedArray) -> dict[str, Any]:
+    """A column of texts, as the distinct ones and each row's index among them."""
+    encoded = pa.chunked_array([column], pa.string()).combine_chunks().dictionary_encode()
+    return {"choices": encoded.dictionary.to_pylist(), **_numbers(encoded.indices.to_numpy())}
+
+
+def _packed_events(events: pa.Table) -> dict[str, Any]:
+    """Each event once, however many slices it is on. One that holds another comes before it."""
+    drawn = events.filter(pc.invert(pc.is_in(events["kind"], pa.array(["metric", "fault"]))))
+    drawn = drawn.sort_by([("start_ns", "ascending"), ("end_ns", "descending")])
+    starts_ns = drawn["start_ns"].to_numpy()
+    has_programs = "program" in drawn.column_names  # the first release did not write it
+    slices, devices = (
+        pc.binary_join(drawn[name].cast(pa.list_(pa.string())), ",")
+        for name in ("slices", "devices")
+    )
+    return {
+        "start_ns": _numbers(starts_ns),
+        "length_ns": _numbers(drawn["end_ns"].to_numpy() - starts_ns),
+        "ici_ns": _numbers(drawn["ici_ns"].to_numpy()),
+        "dcn_ns": _numbers(drawn["dcn_ns"].to_numpy()),
+        "size_bytes": _numbers(drawn["size_bytes"].to_numpy()),
+        "kind": _choices(drawn["kind"]),
+        "name": _choices(drawn["name"]),
+        "program": _choices(drawn["program"] if has_programs else pa.repeat("", len(drawn))),
+        "place": _choices(pc.binary_join_element_wise(slices, devices, "/")),
+    }
+
+
+def _packed_steps(found: Steps | None) -> dict[str, Any]:
+    steps = sorted(found.steps, key=lambda step: step.start_ns) if found else []
+    states = [(step.unsteady or "steady") if step.kept else "lost" for step in steps]
+    return {
+        "start_ns": _numbers([step.start_ns for step in steps]),
+        "length_ns": _numbers([step.end_ns - step.start_ns for step in steps]),
+        "number": _choices(pa.array([str(step.number) for step in steps], pa.string())),
+        "state": _choices(pa.array(states, pa.string())),
+    }
+
+
 class _Columns:
-    """The events as NumPy arrays, from which each of the page's series is cut."""
+    """The events as NumPy arrays, from which the series of HBM and of links are cut."""
 
     def __init__(self, events: pa.Table) -> None:
         self._events = events
-        kinds = events["kind"].combine_chunks().dictionary_encode()
-        self._kinds = kinds.dictionary.to_pylist()
-        self._kind = kinds.indices.to_numpy()
-        names = events["name"].combine_chunks().dictionary_encode()
-        self.names = names.dictionary.to_pylist()
-        self._name = names.indices.to_numpy()
         self._start_seconds = events["start_ns"].to_numpy() / 1e9
         self._end_seconds = events["end_ns"].to_numpy() / 1e9
         slices = events["slices"].combine_chunks()
@@ -65,19 +100,8 @@ class _Columns:
         self._slice_counts = np.diff(slices.offsets.to_numpy())
         self._row_of_slice = np.repeat(np.arange(len(events)), self._slice_counts)
 
-    def is_kind(self, *kinds: str) -> _Array:
-        return np.isin(self._kind, [i for i, kind in enumerate(self._kinds) if kind in kinds])
-
     def rows_on(self, index: int) -> _Array:
         return np.asarray(self._row_of_slice[self._slice == index])
-
-    def lane(self, title: str, rows: _Array) -> dict[str, Any]:
-        """Gzipped, in order of start: the starts as f64, durations as f32 and names as u32."""
-        rows = rows[np.argsort(self._start_seconds[rows], kind="stable")]
-        start, end = self._start_seconds[rows], self._end_seconds[rows]
-        parts = start.astype("<f8"), (end - start).astype("<f4"), self._name[rows].astype("<u4")
-        packed = gzip.compress(b"".join(part.tobytes() for part in parts), 1, mtime=0)
-        return {"title": title, "count": len(rows), "packed": base64.b64encode(packed).decode()}
 
     def hbm_gib(self, rows: _Array, edges: _Array) -> list[float]:
         """The most that a request in each bin needed. A bin with none repeats the one before."""

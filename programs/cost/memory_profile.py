@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byways.programs.cost.ir import Op
+from byways.programs.cost.schedule import module_path
 
 Role = Literal["outside", "argument", "result", "temporary"]  # to the program that runs
 
@@ -67,7 +68,7 @@ class HbmPeak:
 
 
 def name_of(op: Op) -> str:
-    return op.name
+    return "/".join((*module_path(op.scope), op.name))
 
 
 def curve_of(temporary_bytes: NDArray[np.int64], ops: Sequence[Op]) -> tuple[CurvePoint, ...]:
