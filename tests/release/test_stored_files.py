@@ -4,12 +4,15 @@ That release read each file in `stored/`, and wrote `stored/run` from `script.py
 folder was then cut from the paths in it. Never edit these files: add new ones for a new release.
 """
 
+import base64
+import gzip
 import json
 import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from typer.testing import CliRunner
@@ -126,6 +129,15 @@ def test_a_scenario():
     assert [row["failed_flows"] for row in rows] == [0, 0]
 
 
+def unpacked(text):
+    return gzip.decompress(base64.b64decode(text))
+
+
+def texts(column):
+    planes = np.frombuffer(unpacked(column["packed"]), np.uint8).reshape(8, -1)
+    return [column["choices"][int(index)] for index in planes.T.copy().view("<f8")[:, 0]]
+
+
 def test_a_run_folder(tmp_path):
     folder = shutil.copytree(STORED / "run", tmp_path / "run")
     byways("report", folder)
@@ -134,10 +146,11 @@ def test_a_run_folder(tmp_path):
     page = (folder / "report.html").read_text("utf-8")
     assert "2 slices of v5e-4" in page
     assert "3 steps kept" in page
-    assert "script.py:13" in page
-    data = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
-    lanes = {lane["title"]: lane["count"] for lane in data["lanes"]}
-    assert (lanes["client spans"], lanes["slice 0 programs"]) == (3, 12)
+    data = json.loads(unpacked(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1]))
+    assert "script.py:13" in json.dumps(data["programs"])
+    drawn = list(zip(*(texts(data["events"][name]) for name in ("kind", "place")), strict=True))
+    assert drawn.count(("span", "/")) == 3
+    assert sum(kind == "compute" and place.startswith("0") for kind, place in drawn) == 12
     assert [fault["fault"] for fault in data["faults"]] == ["slice-down slice=1 for=1s"]
     [metric] = data["metrics"]
     assert metric["y"] == pytest.approx([48.742, 33.452, 17.062], abs=1e-3)

@@ -77,7 +77,8 @@ class Browser:
     def box(self, selector, text=""):
         """Scrolls to the first such element that has `text` in it, and returns its place."""
         return self.evaluate(f"""{{
-          const found = [...{_all(selector)}].find((each) => each.textContent.includes({json.dumps(text)}));
+          const text = {json.dumps(text)};
+          const found = [...{_all(selector)}].find((each) => each.textContent.includes(text));
           found.scrollIntoView({{ block: "nearest" }});
           found.getBoundingClientRect().toJSON();
         }}""")
@@ -101,7 +102,8 @@ class Browser:
         self.evaluate(f"""{{
           const field = {_all(selector)}[0];
           const value = {json.dumps(value)};
-          field.value = field.options ? [...field.options].find((o) => o.text.startsWith(value)).value : value;
+          const option = [...(field.options ?? [])].find((each) => each.text.startsWith(value));
+          field.value = option?.value ?? value;
           for (const kind of ["input", "change"]) field.dispatchEvent(new Event(kind));
         }}""")
 

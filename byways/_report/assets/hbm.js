@@ -26,9 +26,9 @@ function titleOf(view) {
 function verdict({ device, overflows, needed_bytes, needed_bytes_range }) {
   const capacity = run.device.hbm_bytes;
   let outcome = `It fits, with ${size(capacity - needed_bytes)} to spare.`;
-  if (overflows) outcome = `That is ${size(needed_bytes - capacity)} too much.`;
+  if (overflows) outcome = `That is about ${size(needed_bytes - capacity)} too much.`;
   else if (needed_bytes_range[1] > capacity) outcome = "That is too close to call.";
-  return `It needs ${range(needed_bytes_range, size)} of ${size(capacity)} on ${device === null ? "each device" : `device ${device}`}. ${outcome}`;
+  return `It needs ${range(needed_bytes_range, size)} on ${device === null ? "each device" : `device ${device}`}, which has ${size(capacity)}. ${outcome}`;
 }
 
 function showCurve(view) {
@@ -60,7 +60,7 @@ function showCurve(view) {
   const top = 1.15 * Math.max(view.needed_bytes / unitBytes, showsCapacity ? capacity : 0);
   plot("hbm-curve", traces, {
     height: 270, showlegend: false, hovermode: "x", shapes, annotations,
-    xaxis: axis("kernels, in the order in which they run (a loop's appear once)", { range: [0, x.at(-1)] }),
+    xaxis: axis("kernels, in the order in which they run (a loop's body appears once)", { range: [0, x.at(-1)] }),
     yaxis: axis(unit, { range: [0, top] }),
   });
 }

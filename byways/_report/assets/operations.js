@@ -78,8 +78,8 @@ function columns(wholeSeconds, redraw) {
     { title: "", width: "8%", cell: ({ split }) => stack(partsOf(split), wholeSeconds) },
     { title: "Hidden", className: "number", cell: ({ hiddenSeconds }) => hiddenSeconds > 1e-9 && duration(hiddenSeconds) },
     { title: "Count", className: "number", cell: (line) => line.count && count(line.count) },
-    { title: "bf16 peak", className: "number", cell: ({ flops, seconds }) => shareOfPeak(flops, seconds, run.device.bf16_flops_per_second) },
-    { title: "HBM peak", className: "number", cell: ({ hbmBytes, seconds }) => shareOfPeak(hbmBytes, seconds, run.device.hbm_bytes_per_second) },
+    { title: "FLOPs used", className: "number", cell: ({ flops, seconds }) => shareOfPeak(flops, seconds, run.device.bf16_flops_per_second) },
+    { title: "HBM used", className: "number", cell: ({ hbmBytes, seconds }) => shareOfPeak(hbmBytes, seconds, run.device.hbm_bytes_per_second) },
     {
       title: "Shapes on a device, and source",
       width: "34%",

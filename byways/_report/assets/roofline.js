@@ -43,6 +43,6 @@ export function showRoofline(operations) {
   plot("roofline", [...roofs, ...traces], {
     height: 280,
     xaxis: axis("FLOPs for each byte of HBM traffic", { type: "log", dtick: 1 }),
-    yaxis: axis("TFLOP/s", { type: "log", minorloglabels: "complete" }),
+    yaxis: axis("TFLOP/s", { type: "log", dtick: 1 }),
   });
 }

@@ -14,6 +14,7 @@ export function showSeries() {
     slices.push(line("capacity", run.bins.map(() => capacity), { dash: "dot", color: RED }));
   }
   plot("hbm-series", slices, overTime("GiB", 190));
+  byId("links-section").hidden = ![...run.links.ICI, ...run.links.DCN].some((share) => share > 0);
   plot("links", [line("ICI", run.links.ICI, { color: ICI }), line("DCN", run.links.DCN, { color: DCN })], overTime("", 280));
 
   const charts = run.metrics.map(() => element("div", {}));
