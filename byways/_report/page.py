@@ -6,7 +6,7 @@ The page is one file. Jinja fills in its figures, and the modules in `assets/` d
 import base64
 import importlib.util
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,13 +18,11 @@ from byways._report.folder import describe_write_error, find_result, write_resul
 from byways._report.page_data import packed, timeline_data
 from byways._report.page_programs import program_data
 from byways._report.program_file import ProgramRecord, parse_programs, read_programs
-from byways._report.steps import Steps, find_steps
 from byways._report.summary import SCHEMA
 from byways._report.text import duration
 from byways.cluster.errors import ConfigError
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.units import size_text
-from byways.programs.timeline.events import Event
 
 _ASSETS = Path(__file__).parent / "assets"
 
@@ -32,7 +30,7 @@ _ASSETS = Path(__file__).parent / "assets"
 def write_page(folder: Path) -> Path:
     """Builds the page of the run in `folder` again, and returns its path."""
     summary, events = _read(folder)
-    page = _render(summary, events, read_programs(folder), find_steps(_each_event(events)))
+    page = _render(summary, events, read_programs(folder))
     try:
         return write_result(folder, "report.html", page)
     except OSError as error:
@@ -40,27 +38,20 @@ def write_page(folder: Path) -> Path:
 
 
 def render_page(
-    summary: Mapping[str, Any],
-    events_parquet: IO[bytes],
-    programs_file: IO[bytes] | None,
-    steps: Steps | None = None,
+    summary: Mapping[str, Any], events_parquet: IO[bytes], programs_file: IO[bytes] | None
 ) -> bytes:
-    """Without `steps`, this finds them again, which takes a while in a long run."""
     events = pq.ParquetFile(events_parquet).read()
     programs = parse_programs(programs_file) if programs_file else {}
-    return _render(summary, events, programs, steps or find_steps(_each_event(events)))
+    return _render(summary, events, programs)
 
 
 def _render(
-    summary: Mapping[str, Any],
-    events: pa.Table,
-    programs: Mapping[str, ProgramRecord],
-    steps: Steps | None,
+    summary: Mapping[str, Any], events: pa.Table, programs: Mapping[str, ProgramRecord]
 ) -> bytes:
     data = {
         "device": _device(summary),
         "goodput": summary["goodput"],
-        **timeline_data(summary, events, steps),
+        **timeline_data(summary, events),
         **program_data(summary, events, programs),
     }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -92,13 +83,6 @@ def _read(folder: Path) -> tuple[dict[str, Any], pa.Table]:
             f"{folder} holds no whole run ({error}); valid is the --out folder of one that has "
             "ended"
         ) from None
-
-
-def _each_event(events: pa.Table) -> Iterator[Event]:
-    for batch in events.to_batches():
-        for row in batch.to_pylist():
-            lists = {name: tuple(value) for name, value in row.items() if isinstance(value, list)}
-            yield Event(**row | lists)
 
 
 def _device(summary: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,15 @@
-"""Turns a run's events and steps into the compact series that `report.html` draws."""
+"""Turns a run's events into the compact series that `report.html` draws."""
 
 import base64
 import gzip
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-
-from byways._report.steps import Steps
 
 _BINS = 400
 _MOST_POINTS = 4000  # of a metric
@@ -20,16 +19,14 @@ _MOST_FAULTS = 2000
 _Array = NDArray[Any]
 
 
-def timeline_data(
-    summary: Mapping[str, Any], events: pa.Table, steps: Steps | None
-) -> dict[str, Any]:
+def timeline_data(summary: Mapping[str, Any], events: pa.Table) -> dict[str, Any]:
     columns = _Columns(events)
     slices = len(summary["slices"])
     edges = np.linspace(0, summary["simulated_seconds"] or 1e-9, _BINS + 1)
     return {
         "seconds": edges[-1],
         "events": _packed_events(events),
-        "steps": _packed_steps(steps),
+        "steps": _packed_steps(events),
         "faults": summary["faults"][:_MOST_FAULTS],
         "bins": ((edges[1:] + edges[:-1]) / 2).tolist(),
         "hbm": [columns.hbm_gib(columns.rows_on(index), edges) for index in range(slices)],
@@ -42,7 +39,7 @@ def packed(content: bytes) -> str:
     return base64.b64encode(gzip.compress(content, 1, mtime=0)).decode()
 
 
-def _numbers(values: Sequence[float] | _Array) -> dict[str, Any]:
+def _numbers(values: _Array) -> dict[str, Any]:
     """A column for `unpack.js`. Its first bytes come first, and so on, which gzips far better."""
     planes = np.ascontiguousarray(values, "<f8").view(np.uint8).reshape(-1, 8).T
     return {"packed": packed(planes.tobytes())}
@@ -56,7 +53,9 @@ def _choices(column: pa.Array | pa.ChunkedArray) -> dict[str, Any]:
 
 def _packed_events(events: pa.Table) -> dict[str, Any]:
     """Each event once, however many slices it is on. One that holds another comes before it."""
-    drawn = events.filter(pc.invert(pc.is_in(events["kind"], pa.array(["metric", "fault"]))))
+    drawn = events.filter(
+        pc.invert(pc.is_in(events["kind"], pa.array(["metric", "fault", "step"])))
+    )
     drawn = drawn.sort_by([("start_ns", "ascending"), ("end_ns", "descending")])
     starts_ns = drawn["start_ns"].to_numpy()
     has_programs = "program" in drawn.column_names  # the first release did not write it
@@ -77,15 +76,28 @@ def _packed_events(events: pa.Table) -> dict[str, Any]:
     }
 
 
-def _packed_steps(found: Steps | None) -> dict[str, Any]:
-    steps = sorted(found.steps, key=lambda step: step.start_ns) if found else []
-    states = [(step.unsteady or "steady") if step.kept else "lost" for step in steps]
+def _packed_steps(events: pa.Table) -> dict[str, Any]:
+    """The first release wrote no events of the kind `step`, so there the spans stand for them."""
+    steps = events.filter(pc.field("kind") == "step")
+    if not len(steps):
+        steps = events.filter((pc.field("kind") == "span") & (pc.field("name") == "step"))
+    steps = steps.sort_by("start_ns")
+    labels = [json.loads(text or "{}") for text in steps["labels"].to_pylist()]
+    numbers = [str(own.get("step", index)) for index, own in enumerate(labels)]
+    states = list(map(_step_state, labels, steps["failed"].to_pylist()))
+    starts_ns = steps["start_ns"].to_numpy()
     return {
-        "start_ns": _numbers([step.start_ns for step in steps]),
-        "length_ns": _numbers([step.end_ns - step.start_ns for step in steps]),
-        "number": _choices(pa.array([str(step.number) for step in steps], pa.string())),
+        "start_ns": _numbers(starts_ns),
+        "length_ns": _numbers(steps["end_ns"].to_numpy() - starts_ns),
+        "number": _choices(pa.array(numbers, pa.string())),
         "state": _choices(pa.array(states, pa.string())),
     }
+
+
+def _step_state(labels: Mapping[str, Any], failed: bool) -> str:
+    if failed or not labels.get("kept", True):
+        return "lost"
+    return str(labels.get("unsteady", "marked") or "steady")
 
 
 class _Columns:

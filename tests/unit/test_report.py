@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from browser import Browser
@@ -278,12 +279,14 @@ def test_a_folder_of_the_first_release(browser, tmp_path):
 def test_a_million_events(browser, folder, tmp_path):
     """Their lengths vary, so that they do not compress to nothing."""
     large = shutil.copytree(folder, tmp_path / "run")
-    table = pq.read_table(large / "events.parquet").take(np.zeros(10**6, int))
+    small = pq.read_table(large / "events.parquet")
+    table = small.take(np.zeros(10**6, int))
     starts_ns = np.arange(10**6) * 5000
     ends_ns = starts_ns + np.random.default_rng(0).integers(3000, 4000, 10**6)
     for name, values in (("start_ns", starts_ns), ("end_ns", ends_ns), ("ici_ns", starts_ns % 999)):
         table = table.set_column(table.schema.get_field_index(name), name, pa.array(values))
-    pq.write_table(table, large / "events.parquet")
+    steps = small.filter(pc.field("kind") == "step")
+    pq.write_table(pa.concat_tables([table, steps]), large / "events.parquet")
     page = rebuild(large)
     assert page.stat().st_size < 20e6
     browser.open(page)
@@ -294,7 +297,7 @@ def test_a_million_events(browser, folder, tmp_path):
     in_view = int(browser.text("#shown").partition(" ")[0])
     assert in_view == pytest.approx(100, rel=0.2)
     click(browser, "#timeline", 0.5)
-    assert browser.text("#step-title").startswith("Step 505")
+    assert browser.text("#step-title") == "Step 2: 1.00 s"
     browser.drag(*[point(browser, "#timeline", 0.5, y=5)] * 2, clicks=2)
     assert browser.text("#shown") == "1,000,000 events in view."
 

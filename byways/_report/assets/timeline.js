@@ -11,6 +11,7 @@ const BADPUT_COLOURS = [...SERIES, "#8e5fbf", "#a9793f", "#3f9b63", GREY, PALE];
 
 const STATE_NOTES = {
   steady: "",
+  marked: "as the script marked it",
   lost: "failed, or undone by a rollback",
   "start-up": "not steady: start-up",
   outage: "not steady: during an outage",
