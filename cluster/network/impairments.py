@@ -12,8 +12,8 @@ from byways.cluster.network.fabric import Fabric
 from byways.cluster.network.transports import Transport
 from byways.cluster.topology import Floats, Ints
 
-_SLOWING_KINDS = ("link-slow", "dcn-slow")
-_SILENT_KINDS = (*_SLOWING_KINDS, "link-lossy", "switch-drop", "dcn-partition")  # links stay up
+SLOWING_KINDS = ("link-slow", "dcn-slow")
+_SILENT_KINDS = (*SLOWING_KINDS, "link-lossy", "switch-drop", "dcn-partition")  # links stay up
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def link_state(
             continue
         affected = _links(fabric, fault)
         state.withdrawn[affected] |= rerouted and not transport.is_mrc
-        if active and fault.kind in _SLOWING_KINDS:
+        if active and fault.kind in SLOWING_KINDS:
             state.speed[affected] /= fault.factor
         elif active:
             state.loss[affected] = 1 - (1 - state.loss[affected]) * (1 - fault.loss)

@@ -12,7 +12,7 @@ from byways.programs.graph import Failure, Job
 
 Advance = Callable[[int, NewFlows, tuple[Fault, ...]], Completion | None]  # from the time in ns
 
-_NO_PATH = Failure(
+NO_PATH = Failure(
     "UNAVAILABLE",
     "a transfer between slices ran out of retries, since a simulated fault left it no working path",
 )
@@ -73,5 +73,5 @@ class Flows:
         self._forecast = None
         for flow in forecast.flows:
             del self._jobs[flow]
-            self._arrivals.pop(flow).succeed(_NO_PATH if flow in forecast.failed else None)
+            self._arrivals.pop(flow).succeed(NO_PATH if flow in forecast.failed else None)
         return True

@@ -11,6 +11,7 @@ import simpy
 
 from byways.cluster.config.schema import Config
 from byways.cluster.faults import FABRIC_KINDS, Fault
+from byways.cluster.network.impairments import SLOWING_KINDS
 from byways.cluster.network.links import BYTES_PER_SECOND_PER_GBPS, Links
 from byways.cluster.network.torus import Torus, ring_slowdown
 from byways.cluster.slice_map import SliceMap
@@ -21,6 +22,11 @@ from byways.programs.timeline.corruption import Corruption
 from byways.programs.timeline.events import Event, nanoseconds
 
 HOW_TO_BRING_BACK = "give its fault a for=, or set recovery.spare_slices"
+CUT_OFF_FOR_GOOD = Failure(
+    "FAILED_PRECONDITION",
+    "the script keeps retrying, but a network fault that never ends leaves its transfers no path; "
+    "give that fault a for=",
+)
 _NOTABLE_WAIT_SECONDS = 0.2
 
 _Steps = Generator[simpy.Event, Any, None]
@@ -86,6 +92,8 @@ class Health:
         self._slices = [_SliceHealth() for _ in range(self._fleet.slices)]
         self._slowdowns: list[_Slowdown] = []
         self._ici_faults: list[Fault] = []
+        self._fabric_heals_seconds = 0.0  # when the last outage that ends does so
+        self.flows_cut_off_for_good = 0
         self.corruption = Corruption(env, config, record)
         self.in_force: list[Event] = []
         self.epoch = 0
@@ -122,8 +130,7 @@ class Health:
     def strike(self, fault: Fault) -> None:
         """`fault` names one slice, if it needs one, and its time is now."""
         if fault.kind in FABRIC_KINDS:
-            self._tell_network(fault)
-            self._note(fault, fault.kind, fault.for_seconds, self._retry_detail(fault))
+            self._strike_fabric(fault)
         elif fault.kind == "ici-link-down":
             self._cut_ici_link(fault)
         elif fault.kind in ("straggler", "hot-chip"):
@@ -136,6 +143,17 @@ class Health:
             self._env.process(self._preempt(fault))
         else:
             self._lose(fault, self._recover(fault, fault.for_seconds))
+
+    def note_no_path(self) -> None:
+        """A flow has run out of retries. If no outage is still to end, the next would too."""
+        if self._fabric_heals_seconds < self._now_seconds:
+            self.flows_cut_off_for_good += 1
+
+    def _strike_fabric(self, fault: Fault) -> None:
+        if fault.kind not in SLOWING_KINDS and fault.end_seconds < math.inf:
+            self._fabric_heals_seconds = max(self._fabric_heals_seconds, fault.end_seconds)
+        self._tell_network(fault)
+        self._note(fault, fault.kind, fault.for_seconds, self._retry_detail(fault))
 
     def _retry_detail(self, fault: Fault) -> str | None:
         """Explains a stall that is much longer than the outage, or that ends in failure."""

@@ -18,7 +18,7 @@ from byways.programs.dtypes import bits
 from byways.programs.graph import Failure, Job
 from byways.programs.timeline.arbiters import Arbiter, Claim
 from byways.programs.timeline.events import Event, EventKind, nanoseconds
-from byways.programs.timeline.flows import Flows
+from byways.programs.timeline.flows import NO_PATH, Flows
 from byways.programs.timeline.health import Health
 
 _Steps = Generator[simpy.Event, Any, None]
@@ -213,6 +213,8 @@ class Jobs:
             while not event.processed:
                 self._check(job, inputs)
                 yield from _until_change(event)
+            if event.value is NO_PATH:
+                self.health.note_no_path()
             if isinstance(event.value, Failure):
                 raise _JobFailed(event.value)
         self._check(job, inputs)

@@ -10,7 +10,7 @@ from byways.cluster.config.schema import Config
 from byways.cluster.topology import Devices
 from byways.programs.graph import Failure
 from byways.programs.timeline.events import nanoseconds
-from byways.programs.timeline.health import HOW_TO_BRING_BACK, Health
+from byways.programs.timeline.health import CUT_OFF_FOR_GOOD, HOW_TO_BRING_BACK, Health
 
 ONE_PROCESS_NOTE = (
     "controller.mode=multi models the costs and restarts of a process on every host, but runs the "
@@ -89,6 +89,8 @@ class MultiController:
 
     def restart(self) -> Generator[int, None, Failure | None]:
         """The job starts again once it has all its slices, and then has taken its time to start."""
+        if self._health.flows_cut_off_for_good > 1:  # it has started again once, to no avail
+            return CUT_OFF_FOR_GOOD
         start_ns = int(self._env.now)
         while self._loss() or self._env.now == start_ns:
             back_ns = max(self._health.back_ns())

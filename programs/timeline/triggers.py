@@ -36,11 +36,17 @@ class _Trigger:
             return fault.step == step
         return fault.step is None or fault.step <= step
 
+    def strikes_at_span_start(self) -> bool:
+        """`corrupt` waits for the next program itself, since values are computed at dispatch."""
+        if self.fault.at_span_end:
+            return False
+        return self.fault.kind == "corrupt" or self.span == _BACKGROUND_SPAN
+
     def strikes_amid_transfers(self) -> bool:
         return self.fault.during is not None and not self.fault.at_span_end
 
     def strikes_amid_programs(self, slices: tuple[int, ...]) -> bool:
-        if self.fault.at_span_end or self.span == _BACKGROUND_SPAN:
+        if self.fault.at_span_end:
             return False
         return self.fault.slice in (None, ANY_SLICE, *slices)
 
@@ -118,8 +124,7 @@ class Triggers:
             if trigger.spans_seen < fault.nth:
                 continue
             self._waiting.remove(trigger)
-            # `corrupt` waits for the next program itself, since values are computed at dispatch.
-            if fault.at_seconds or (fault.kind == "corrupt" and not fault.at_span_end):
+            if fault.at_seconds or trigger.strikes_at_span_start():
                 self._fire(trigger, nanoseconds(fault.at_seconds))
             else:
                 self._armed.append(trigger)
