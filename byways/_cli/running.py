@@ -11,6 +11,7 @@ from byways._cli.options import FleetFlags
 from byways._cli.programs import DEMOS, check_program, demo_named
 from byways._client.script import Script
 from byways._launcher import run as launcher
+from byways._launcher.discarding import run_in_a_copy
 from byways._launcher.fleet import FleetOptions
 from byways._launcher.many_runs import sweep
 from byways._launcher.remote import tenant_endpoint
@@ -35,6 +36,10 @@ def run(
     strict: option.Strict = False,
     embedded: option.Embedded = False,
     wall_clock: option.WallClock = False,
+    discard_files: Annotated[
+        bool,
+        typer.Option("--discard-files", help="Run in a copy of the working folder, as hunts do."),
+    ] = False,
     server: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Be a tenant of `byways serve`.")
     ] = None,
@@ -54,12 +59,17 @@ def run(
     program = Script(
         program=script, is_module=module, arguments=tuple(arguments or ()), wall_clock=wall_clock
     )
+    if discard_files and (server or flags.seeds):
+        raise ConfigError("--discard-files goes with neither --server nor a range of seeds")
     if server is None:
         if exclusive or weight is not None:
             raise ConfigError("--exclusive and --weight are for tenants; pass --server too")
         options = FleetOptions(
             chosen, shapes_only=shapes_only, strict=strict, embedded=embedded, out=out
         )
+        if discard_files:
+            options = replace(options, out=option.results_folder(out))
+            raise typer.Exit(run_in_a_copy(program, options))
         _launch(program, options, flags.seeds)
     elif config or out or assignments or fault or shapes_only or strict or embedded or flags.seeds:
         raise ConfigError(
