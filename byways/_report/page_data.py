@@ -84,20 +84,19 @@ def _packed_steps(events: pa.Table) -> dict[str, Any]:
     steps = steps.sort_by("start_ns")
     labels = [json.loads(text or "{}") for text in steps["labels"].to_pylist()]
     numbers = [str(own.get("step", index)) for index, own in enumerate(labels)]
-    states = list(map(_step_state, labels, steps["failed"].to_pylist()))
+    states = [str(own.get("unsteady", "marked") or "steady") for own in labels]
+    fates = [
+        "kept" if own.get("kept", not failed) else "lost"
+        for own, failed in zip(labels, steps["failed"].to_pylist(), strict=True)
+    ]
     starts_ns = steps["start_ns"].to_numpy()
     return {
         "start_ns": _numbers(starts_ns),
         "length_ns": _numbers(steps["end_ns"].to_numpy() - starts_ns),
         "number": _choices(pa.array(numbers, pa.string())),
         "state": _choices(pa.array(states, pa.string())),
+        "fate": _choices(pa.array(fates, pa.string())),
     }
-
-
-def _step_state(labels: Mapping[str, Any], failed: bool) -> str:
-    if failed or not labels.get("kept", True):
-        return "lost"
-    return str(labels.get("unsteady", "marked") or "steady")
 
 
 class _Columns:

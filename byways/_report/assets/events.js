@@ -21,7 +21,8 @@ export const endOf = (row) => events.start_ns[row] + events.length_ns[row];
 const programs = new Map(run.programs.map((program) => [program.id || program.name, program]));
 export const programOf = (row) => programs.get(events.program.at(row) || events.name.at(row));
 
-const colouredNames = [...new Set(run.programs.filter((program) => program.runs).map((program) => program.name))].slice(0, SERIES.length);
+const notable = run.programs.filter((program) => program.total_seconds > run.programs[0].total_seconds / 500);
+const colouredNames = [...new Set(notable.map((program) => program.name))].slice(0, SERIES.length);
 const nameColours = events.name.choices.map((name) => SERIES[colouredNames.indexOf(name)] ?? GREY);
 
 function colourOf(row) {
@@ -100,6 +101,7 @@ export function eventLane(title, rows, open) {
   return {
     title,
     isOfEvents: true,
+    mostRows: rows.length && TRANSFER_KINDS.includes(events.kind.at(rows[0])) ? 2 : undefined,
     count: rows.length,
     start: (i) => startOf(rows[i]),
     end: (i) => endOf(rows[i]),

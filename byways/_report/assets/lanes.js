@@ -2,6 +2,7 @@
 //
 // A lane has a `title`, a `count`, and functions of a bar's index: `start` and `end` in nanoseconds,
 // `colour`, `label`, `details` (lines of text) and maybe `open`. Its bars are in order of start.
+// Those that overlap spread over rows, up to its `mostRows`.
 import { isDark } from "colours.js";
 import { byId, element } from "dom.js";
 
@@ -9,7 +10,7 @@ const TITLE_WIDTH = 140;
 const ROW_HEIGHT = 19;
 const LANE_GAP = 5;
 const AXIS_HEIGHT = 20;
-const MOST_ROWS = 6; // of a lane; further overlaps share the last
+const MOST_ROWS = 4; // of any lane; further overlaps share the last
 const REACH = 3; // pixels, within which the pointer finds a thin bar
 
 // Gives each bar the first row that is free.
@@ -18,7 +19,8 @@ function packed(lane) {
   const freeAt = [];
   for (let i = 0; i < lane.count; i++) {
     let row = 0;
-    while (row < MOST_ROWS - 1 && freeAt[row] > lane.start(i) + 1) row++;
+    const lastRow = lane.end(i) - lane.start(i) < 2 ? 0 : (lane.mostRows ?? MOST_ROWS) - 1;
+    while (row < lastRow && freeAt[row] > lane.start(i) + 1) row++;
     freeAt[row] = Math.max(freeAt[row] ?? 0, lane.end(i));
     rows[i] = row;
   }

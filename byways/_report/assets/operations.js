@@ -3,8 +3,10 @@ import { partsOf } from "colours.js";
 import { byId, count, duration, element, fillSelect, percent, shortSource, sourceText, stack, sum, tableOf } from "dom.js";
 import { run } from "unpack.js";
 
-const FIRST_CHILDREN = 8;
+const MOST_AT_FIRST = 12; // rows of one group
 const FURTHER_CHILDREN = 200; // with each click
+const LISTED_SHARE = 0.005; // of the time; a row with less waits for a click, unless it is among the first few
+const ALWAYS_LISTED = 3;
 const OPENED_SHARE = 0.3; // a group with this much of the time starts open
 
 // Each gives the groups that an operation lies in, from the outside in.
@@ -35,19 +37,23 @@ function nodesOf(operations, pathOf, depth) {
   const here = operations.filter((op) => pathOf(op).length === depth);
   const groups = [...Map.groupBy(deeper, (op) => pathOf(op)[depth])].map(([title, own]) => {
     const children = nodesOf(own, pathOf, depth + 1);
-    if (children.length === 1 && children[0].children) return { ...children[0], title: `${title}/${children[0].title}` };
-    return { ...totals(own), title, children, listed: FIRST_CHILDREN };
+    if (children.length === 1 && children[0].children) {
+      return { ...children[0], title: children[0].title === title ? title : `${title}/${children[0].title}` };
+    }
+    return { ...totals(own), title, children };
   });
   const alike = Map.groupBy(here, (op) => JSON.stringify([op.kind, op.phase, op.shapes, op.source, op.bound]));
   const leaves = [...alike.values()].map((own) => ({ ...totals(own), title: own[0].kind, operation: own[0] }));
   return [...groups, ...leaves].sort((a, b) => b.seconds - a.seconds || b.hiddenSeconds - a.hiddenSeconds);
 }
 
-function* linesOf(parent, depth, isOpenAtFirst) {
+function* linesOf(parent, depth, wholeSeconds) {
+  const notable = parent.children.filter((node) => node.seconds >= LISTED_SHARE * wholeSeconds);
+  parent.listed ??= Math.min(Math.max(notable.length, ALWAYS_LISTED), MOST_AT_FIRST);
   for (const node of parent.children.slice(0, parent.listed)) {
-    node.isOpen ??= isOpenAtFirst(node);
+    node.isOpen ??= node.seconds >= OPENED_SHARE * wholeSeconds;
     yield { ...node, node, depth };
-    if (node.children && node.isOpen) yield* linesOf(node, depth + 1, isOpenAtFirst);
+    if (node.children && node.isOpen) yield* linesOf(node, depth + 1, wholeSeconds);
   }
   const rest = parent.children.slice(parent.listed);
   if (rest.length) {
@@ -71,18 +77,21 @@ const shortShapes = (shapes) => shapes.replace(/\b(b?f)loat(?=\d)/g, "$1").repla
 
 function columns(wholeSeconds, redraw) {
   const shareOfPeak = (amount, seconds, peak) => amount > 0 && seconds > 0 && percent(amount / seconds / peak);
+  const bandwidth = run.device.hbm_bytes_per_second;
+  // Bytes that move while a neighbour runs take none of an operation's own time.
+  const hbmUsed = ({ hbmBytes, seconds }) => (hbmBytes > seconds * bandwidth ? "prefetched" : shareOfPeak(hbmBytes, seconds, bandwidth));
   return [
-    { title: "Name", width: "25%", cell: (line) => nameCell(line, redraw) },
+    { title: "Name", width: "29%", cell: (line) => nameCell(line, redraw) },
     { title: "Time", className: "number", cell: ({ seconds }) => duration(seconds) },
     { title: "Share", className: "number", cell: ({ seconds }) => percent(seconds / wholeSeconds) },
     { title: "", width: "8%", cell: ({ split }) => stack(partsOf(split), wholeSeconds) },
     { title: "Hidden", className: "number", cell: ({ hiddenSeconds }) => hiddenSeconds > 1e-9 && duration(hiddenSeconds) },
     { title: "Count", className: "number", cell: (line) => line.count && count(line.count) },
     { title: "FLOPs used", className: "number", cell: ({ flops, seconds }) => shareOfPeak(flops, seconds, run.device.bf16_flops_per_second) },
-    { title: "HBM used", className: "number", cell: ({ hbmBytes, seconds }) => shareOfPeak(hbmBytes, seconds, run.device.hbm_bytes_per_second) },
+    { title: "HBM used", className: "number", cell: hbmUsed },
     {
       title: "Shapes on a device, and source",
-      width: "34%",
+      width: "30%",
       cell: ({ operation }) => operation && [element("span", { className: "shapes" }, shortShapes(operation.shapes)), element("small", {}, sourceText(operation.source))],
     },
   ];
@@ -93,10 +102,9 @@ function showTree(operations) {
   const text = (op) => [op.path.join("/"), op.kind, op.category, op.phase, op.shapes, shortShapes(op.shapes), op.source].join(" ");
   const matching = operations.filter((op) => text(op).toLowerCase().includes(wanted));
   if (!matching.length) return byId("operations").replaceChildren(element("p", {}, "No operation matches."));
-  const root = { ...totals(matching), children: nodesOf(matching, GROUPINGS[byId("grouping").value], 0), listed: 2 * FIRST_CHILDREN };
-  const isOpenAtFirst = (node) => node.seconds >= OPENED_SHARE * root.seconds;
+  const root = { ...totals(matching), children: nodesOf(matching, GROUPINGS[byId("grouping").value], 0) };
   const wholeSeconds = totals(operations).seconds;
-  const draw = () => byId("operations").replaceChildren(tableOf(columns(wholeSeconds, draw), [...linesOf(root, 0, isOpenAtFirst)]));
+  const draw = () => byId("operations").replaceChildren(tableOf(columns(wholeSeconds, draw), [...linesOf(root, 0, root.seconds)]));
   draw();
 }
 

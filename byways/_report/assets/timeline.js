@@ -7,12 +7,13 @@ import { run, steps } from "unpack.js";
 
 const STEADY = { title: "steady step", colour: "#24476f" };
 const UNSTEADY = { title: "other step", colour: "#9db9dc" };
+const LOST = { title: "lost step", colour: "#f0a3a3" };
 const BADPUT_COLOURS = [...SERIES, "#8e5fbf", "#a9793f", "#3f9b63", GREY, PALE];
 
 const STATE_NOTES = {
   steady: "",
   marked: "as the script marked it",
-  lost: "failed, or undone by a rollback",
+  failed: "failed",
   "start-up": "not steady: start-up",
   outage: "not steady: during an outage",
   save: "not steady: it holds a save",
@@ -23,18 +24,19 @@ const STATE_NOTES = {
 export const stepBounds = (i) => [steps.start_ns[i], steps.start_ns[i] + steps.length_ns[i]];
 
 export function stepTitle(i) {
-  const note = STATE_NOTES[steps.state.at(i)] ?? steps.state.at(i);
+  const isUndone = steps.fate.at(i) === "lost" && steps.state.at(i) !== "failed";
+  const note = [STATE_NOTES[steps.state.at(i)] ?? steps.state.at(i), isUndone && "later undone by a rollback"].filter(Boolean).join("; ");
   return `Step ${steps.number.at(i)}: ${duration(steps.length_ns[i] / 1e9)}${note && ` (${note})`}`;
 }
 
 function stepLane(open) {
-  const colours = steps.state.choices.map((state) => ({ steady: STEADY.colour, lost: RED })[state] ?? UNSTEADY.colour);
+  const colours = steps.state.choices.map((state) => (state === "steady" ? STEADY : UNSTEADY).colour);
   return {
     title: "Steps",
     count: steps.count,
     start: (i) => steps.start_ns[i],
     end: (i) => steps.start_ns[i] + steps.length_ns[i],
-    colour: (i) => colours[steps.state.index[i]],
+    colour: (i) => (steps.fate.at(i) === "lost" ? LOST.colour : colours[steps.state.index[i]]),
     label: (i) => steps.number.at(i),
     details: (i) => [stepTitle(i)],
     open,
@@ -86,7 +88,8 @@ export function showTimeline(openStep, openRun) {
   const lanes = [stepLane(openStep), faultLane(), ...scriptLanes(rows), ...sliceLanes(rows, openRun)];
   const chart = new LaneChart(byId("timeline"), showCount);
   chart.show(lanes, [0, 1e9 * run.seconds]);
-  byId("timeline-legend").append(legend([...(steps.count ? [STEADY, UNSTEADY] : []), ...meaningsIn(lanes)]));
+  const stepMeanings = steps.fate.choices.includes("lost") ? [STEADY, UNSTEADY, LOST] : [STEADY, UNSTEADY];
+  byId("timeline-legend").append(legend([...(steps.count ? stepMeanings : []), ...meaningsIn(lanes)]));
   if (run.goodput) showGoodput();
   return chart;
 }
