@@ -226,7 +226,7 @@ class _StepFinder:
             working=self._working,
             programs=self._shares(measured, resumed),
             delay_seconds=self._delay_seconds(intervals[measured]),
-            script_cpu_seconds=self._script.cpu_seconds_per_step(self._marks.intervals[:, 1]),
+            script_cpu_seconds=self._script.cpu_seconds_per_step(settled_marks_ns),
             device_seconds=float(self._runs.device_ns().sum() / 1e9),
         )
 

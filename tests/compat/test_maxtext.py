@@ -8,6 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from xprof.convert.raw_to_tool_data import xspace_to_tool_data
+
+from byways._report.program_file import read_programs
 
 STEPS = 4
 SMALL_MODEL = f"""
@@ -29,6 +32,7 @@ ELASTIC = """
     steps=20 elastic_enabled=true elastic_snapshot_interval=8
     profiler=xplane skip_first_n_steps_for_profiler=2 profiler_steps=2
 """
+V5E_FLOPS_PER_SECOND = 197e12
 LOST_SLICE = "slice-down slice=1 step=12 for=60s"
 
 pytestmark = pytest.mark.timeout(600)
@@ -72,6 +76,7 @@ def train(python, tmp_path):
 def test_a_dense_model_that_loses_a_slice(train):
     default = train("default", TWO_SLICES, ELASTIC, faults=[LOST_SLICE])
     check_steps(default)
+    check_profile(default)
     plain = train("plain", TWO_SLICES, f"steps={STEPS} attention=dot_product")
     check_losses(default, plain, kernels=["splash"])
 
@@ -106,4 +111,29 @@ def check_steps(run):
     assert goodput["seconds"]["GOODPUT"] == pytest.approx(20 * logged_seconds, rel=0.05)
     assert goodput["seconds"]["ELASTIC_SLICE_DOWN"] == pytest.approx(60, abs=1)
     assert goodput["seconds"]["WASTED_PROGRESS_FROM_DISRUPTION"] > 2 * logged_seconds
-    assert list(run.folder.rglob("*.xplane.pb"))
+
+
+def check_profile(run):
+    """XProf's own tools find the run's step time, FLOPs and scopes in the first profile."""
+    file = min(run.folder.rglob("*.xplane.pb"))
+
+    def tool(name):
+        return json.loads(xspace_to_tool_data([str(file)], name, {"use_saved_result": False})[0])
+
+    _, step_times, environment, *_ = (table.get("p") for table in tool("overview_page"))
+    logged_ms = 1000 * statistics.median(run.logged("seconds"))
+    assert float(step_times["steptime_ms_average"]) == pytest.approx(logged_ms, rel=0.05)
+    assert environment["is_training"] == "true"  # or the page hides the step time
+
+    programs = tool("op_profile")["byProgramExcludeIdle"]["children"]
+    [step] = [program for program in programs if program["name"].startswith("jit_train_step")]
+    categories = {category["name"] for category in step["children"]}
+    assert {"convolution fusion", "custom-call", "all-reduce"} <= categories
+    metrics = step["metrics"]
+    peak_flops = V5E_FLOPS_PER_SECOND * metrics["rawTime"] / 1e12
+    assert metrics["flops"] == pytest.approx(metrics["rawFlops"] / peak_flops, rel=0.05)
+    priced = (p.flops for p in read_programs(run.folder / "run").values() if "train_step" in p.name)
+    assert metrics["rawFlops"] == pytest.approx(2 * next(priced))  # two steps
+
+    names = {event.get("name") for event in tool("trace_viewer")["traceEvents"]}
+    assert {"2", "3", "train", "backward", "self_attention", "mlp"} <= names
