@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
-from byways._client import connection
+from byways._client import connection, host_cpu
+from byways._client.threads import turns
 from byways.cluster.errors import BywaysError, ConfigError
 
 if TYPE_CHECKING:
@@ -75,14 +76,18 @@ def start(
 
 def now() -> float:
     """Simulated seconds since the fleet started. Does not wait for work that was dispatched."""
-    return _fleet("now").sleep(0) / 1e9
+    link = _fleet("now")
+    with host_cpu.waiting():
+        return link.sleep(0) / 1e9
 
 
 def sleep(seconds: float) -> None:
     """Lets simulated time pass while dispatched work goes on. Takes no wall time."""
     if not 0 <= seconds < 1e9:
         raise ValueError(f"byways.sleep got {seconds!r}; valid are 0 to 1e9 seconds")
-    _fleet("sleep").sleep(round(float(seconds) * 1e9))
+    _fleet("sleep")
+    with host_cpu.waiting():
+        turns.sleep(round(float(seconds) * 1e9))
 
 
 def wait_any(trees: Iterable[Any]) -> int:
@@ -99,9 +104,10 @@ def wait_any(trees: Iterable[Any]) -> int:
         raise ValueError("byways.wait_any got no trees; valid is a list of at least one")
 
     def on_fleet(leaf: object) -> bool:
-        return isinstance(leaf, jax.Array) and next(iter(leaf.devices())).client is link.client()
+        return isinstance(leaf, jax.Array) and link.holds(leaf)
 
-    return link.wait_any([list(filter(on_fleet, leaves)) for leaves in groups])
+    with host_cpu.waiting():
+        return turns.wait_any([list(filter(on_fleet, leaves)) for leaves in groups])
 
 
 @contextlib.contextmanager

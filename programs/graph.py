@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 OWNER = 0  # the tenant that is the launcher, and under `byways run` the script too
 ON_CPU = "cpu "  # starts the memory kind of an array on the CPU devices beside its TPU devices
+SleepName = Literal["sleep", "script's CPU", "compile", "checkpoint write"]
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,8 @@ class WaitAny:
     """The client waits until one group is ready. The answer's `choice` is that group's index."""
 
     groups: tuple[Inputs, ...]
+    deadline_ns: int | None = None  # at which the choice is None
+    is_for_threads: bool = False  # and the chosen thread's own wait or read comes next
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,13 +207,32 @@ class Sleep:
     """The client lets time pass, and then reads its clock."""
 
     duration_ns: int
+    name: SleepName = "sleep"
+
+
+@dataclass(frozen=True, slots=True)
+class StartWrite:
+    """The bytes of the last staging span go to storage. The answer's `choice` is when, in ns."""
+
+    key: int
+
+
+@dataclass(frozen=True, slots=True)
+class EndWrite:
+    """A write's time is up. It fails if a slice whose hosts were writing has been lost."""
+
+    key: int
 
 
 @dataclass(frozen=True, slots=True)
 class Mark:
-    """A span's edge or a metric, at the client's time. `key` pairs the edges of a span."""
+    """A span's edge or a metric, at the client's time. `key` pairs the edges of a span.
 
-    kind: Literal["begin", "begin storage", "end", "fail", "metric"]
+    In a storage span, bytes go to storage or come from there. In a staging span they only leave the
+    devices, and a `StartWrite` follows.
+    """
+
+    kind: Literal["begin", "begin storage", "begin staging", "end", "fail", "metric"]
     name: str
     key: int = 0
     value: float | None = None
@@ -243,6 +265,8 @@ Node = (
     | Read
     | Callbacks
     | Sleep
+    | StartWrite
+    | EndWrite
     | Mark
     | Inject
     | Restart
@@ -256,5 +280,5 @@ class Answer:
 
     clock_ns: int
     failure: Failure | None = None
-    choice: int = 0  # of a `WaitAny`
+    choice: int | None = 0  # of a `WaitAny`
     restart_cause: str | None = None  # if set, the script is ended, and hears nothing

@@ -86,6 +86,15 @@ class Unrepeatable:
 
 
 @dataclass(frozen=True)
+class HostCpu:
+    """The CPU time of the script's busiest thread, between its last such entry and `clock_ns`."""
+
+    tenant: int
+    clock_ns: int
+    cpu_ns: int
+
+
+@dataclass(frozen=True)
 class InjectedFault:
     """The script added a fault, which may or may not go on to strike."""
 
@@ -106,7 +115,7 @@ class Notice:
     text: str
 
 
-Entry = (Event | Compilation | Repriced | InjectedFault | ReplacedHost | Notice) | (
+Entry = (Event | Compilation | Repriced | InjectedFault | ReplacedHost | Notice | HostCpu) | (
     HbmWarning | HbmPeak | Unpriced | Assumed | WouldFail | ExactMatmuls | Unrepeatable
 )
 

@@ -54,6 +54,10 @@ Embedded = Annotated[
 WallClock = Annotated[
     bool, typer.Option("--wall-clock", help="Leave the script's time.time and time.sleep real.")
 ]
+HostTime = Annotated[
+    bool,
+    typer.Option("--host-time", help="Charge the script's CPU time and compiles; not repeatable."),
+]
 Module = Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")]
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

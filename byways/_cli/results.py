@@ -47,6 +47,7 @@ def compare(
     shapes_only: option.ShapesOnly = False,
     strict: option.Strict = False,
     embedded: option.Embedded = False,
+    host_time: option.HostTime = False,
     as_json: option.Json = False,
 ) -> None:
     """Run a script over varied settings, arguments and seeds, and set the results side by side."""
@@ -60,6 +61,7 @@ def compare(
         is_module=example is not None or module,
         arguments=tuple(given),
         wall_clock=False,
+        host_time=host_time,
     )
     check_program(program.program, program.is_module)
     at_once = option.read_count("--jobs", jobs)

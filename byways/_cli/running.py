@@ -40,6 +40,7 @@ def run(
         bool,
         typer.Option("--discard-files", help="Run in a copy of the working folder, as hunts do."),
     ] = False,
+    host_time: option.HostTime = False,
     server: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Be a tenant of `byways serve`.")
     ] = None,
@@ -57,7 +58,11 @@ def run(
     chosen = flags.load()
     check_program(script, module)
     program = Script(
-        program=script, is_module=module, arguments=tuple(arguments or ()), wall_clock=wall_clock
+        program=script,
+        is_module=module,
+        arguments=tuple(arguments or ()),
+        wall_clock=wall_clock,
+        host_time=host_time,
     )
     if discard_files and (server or flags.seeds):
         raise ConfigError("--discard-files goes with neither --server nor a range of seeds")
@@ -100,6 +105,7 @@ def demo(
     strict: option.Strict = False,
     embedded: option.Embedded = False,
     wall_clock: option.WallClock = False,
+    host_time: option.HostTime = False,
 ) -> None:
     """Run one of the examples. Its own arguments go after --."""
     example = demo_named(name)
@@ -113,6 +119,7 @@ def demo(
         is_module=True,
         arguments=tuple(arguments or ()),
         wall_clock=wall_clock,
+        host_time=host_time,
     )
     options = FleetOptions(
         chosen, shapes_only=shapes_only, strict=strict, embedded=embedded, out=out

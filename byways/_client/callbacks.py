@@ -19,6 +19,17 @@ _MOST_THREADS = 2048  # the Pallas interpreter blocks one for each device
 _PATIENCE_WALL_SECONDS = 10
 _CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
 
+_this_thread = threading.local()
+
+
+def is_in_callback() -> bool:
+    """Whether this thread runs host callbacks, which are the script's code but take no turns."""
+    return hasattr(_this_thread, "runs_callbacks")
+
+
+def _note_callback_thread() -> None:
+    _this_thread.runs_callbacks = True
+
 
 class CallbackServer:
     """Keeps the programs' functions, and calls them when the controller asks."""
@@ -29,7 +40,7 @@ class CallbackServer:
         self._tables: dict[int, Sequence[Callable[..., Any]]] = {}
         self._table_numbers = itertools.count()
         self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
-        self._threads = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="callback")
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "callback", _note_callback_thread)
         self._started_wall_seconds: dict[int, float] = {}  # of the calls that are running
         threading.Thread(target=self._take_calls, daemon=True).start()
 

@@ -3,18 +3,16 @@
 import ctypes
 import datetime
 import gc
-import os
-import site
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
 from types import FrameType
 from typing import Any
 
-from byways._client import connection
+from byways._client import connection, host_cpu
+from byways._client.callers import Callers
+from byways._client.threads import turns
 
 # Reading a clock takes simulated time, so that no interval is zero and a loop that polls it ends.
 _TICK_NS = 1000
@@ -22,13 +20,13 @@ _POLLING_TICK_NS = 1_000_000
 _READS_BEFORE_POLLING = 1000
 
 
-def simulate_clocks(main_package: str | None) -> None:
-    """Gives the user's code, on the main thread, simulated clocks and a simulated `sleep`.
+def simulate_clocks(callers: Callers | None) -> None:
+    """Gives the script's code, on the script's threads, simulated clocks and `sleep`.
 
-    With no `main_package`, as under `byways.start`, only pathwaysutils gets them.
+    With no `callers`, as under `byways.start`, only pathwaysutils gets them.
     """
-    own = ("__main__", main_package, "byways.examples", "timeit") if main_package else ()
-    clock = _Clock(("pathwaysutils", *own), serves_user=bool(own))
+    callers = callers or Callers(None)
+    clock = _Clock(callers)
     epoch_ns = int(time.time()) * 10**9  # whole seconds, so that intervals round alike on every run
     replacements: dict[str, Callable[..., Any]] = {
         "time": lambda: (epoch_ns + clock.read_ns()) / 10**9,
@@ -39,10 +37,9 @@ def simulate_clocks(main_package: str | None) -> None:
     }
     for name, simulated in replacements.items():
         setattr(time, name, _TimeFunction(getattr(time, name), simulated, clock.serves))
-    if own:
+    if callers.includes_user:
         _patch_datetime(clock, replacements["time"])
-    if own and "timeit" in sys.modules:
-        del sys.modules["timeit"]  # it binds its clock on import
+        sys.modules.pop("timeit", None)  # it binds its clock on import
 
 
 def _patch_datetime(clock: "_Clock", simulated_time: Callable[[], float]) -> None:
@@ -62,24 +59,24 @@ def _patch_datetime(clock: "_Clock", simulated_time: Callable[[], float]) -> Non
 class _Clock:
     """Reads the fleet's clock, and decides which callers get it."""
 
-    def __init__(self, packages: tuple[str, ...], serves_user: bool) -> None:
-        self._serves_user = serves_user
-        self._prefixes = tuple(f"{package}." for package in packages)
+    def __init__(self, callers: Callers) -> None:
+        self._callers = callers
         self._last_ns = 0
         self._idle_reads = 0
 
     def serves(self, caller: FrameType) -> bool:
         """Libraries keep the real clock: their threads and timeouts run in wall time."""
-        if threading.current_thread() is not threading.main_thread() or not connection.current():
-            return False
-        named = f"{caller.f_globals.get('__name__')}.".startswith(self._prefixes)
-        return named or (
-            self._serves_user and not caller.f_code.co_filename.startswith(_library_folders())
-        )
+        is_script_thread = turns.current() or threading.get_ident() == threading.main_thread().ident
+        return bool(is_script_thread and connection.current() and self._callers.is_script(caller))
 
     def read_ns(self) -> int:
-        tick_ns = _POLLING_TICK_NS if self._idle_reads > _READS_BEFORE_POLLING else _TICK_NS
-        now_ns = self._pass(tick_ns)
+        """Only a thread that polls gives up its turn."""
+        link = connection.current()
+        assert link is not None
+        is_polling = self._idle_reads > _READS_BEFORE_POLLING
+        tick_ns = _POLLING_TICK_NS if is_polling else _TICK_NS
+        with host_cpu.waiting():
+            now_ns = turns.sleep(tick_ns) if is_polling else link.sleep(tick_ns)
         self._idle_reads = self._idle_reads + 1 if now_ns == self._last_ns + tick_ns else 0
         self._last_ns = now_ns
         return now_ns
@@ -87,12 +84,10 @@ class _Clock:
     def sleep(self, seconds: float) -> None:
         if not seconds >= 0:
             raise ValueError("sleep length must be non-negative")
-        self._pass(round(float(seconds) * 1e9))
-
-    def _pass(self, duration_ns: int) -> int:
-        link = connection.current()
-        assert link is not None
-        return link.sleep(duration_ns)
+        if seconds == 0 and turns.is_shared():  # a loop that waits for another thread
+            self.read_ns()
+        with host_cpu.waiting():
+            turns.sleep(round(float(seconds) * 1e9))
 
 
 class _TimeFunction:
@@ -113,9 +108,3 @@ class _TimeFunction:
 
     def __reduce__(self) -> str:
         return self.__name__
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return ("<", *(os.path.join(folder, "") for folder in folders))

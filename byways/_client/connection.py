@@ -59,17 +59,30 @@ class Connection:
                 self._callbacks = CallbackServer(self.endpoint.target)
             return self._callbacks
 
-    def wait_any(self, groups: Sequence[list[Any]]) -> int:
+    def holds(self, array: Any) -> bool:
+        """Whether the array is on this fleet, and not on a local CPU."""
+        return next(iter(array.sharding.device_set)).client is self.open_client
+
+    def wait_any(
+        self,
+        groups: Sequence[list[Any]],
+        deadline_ns: int | None = None,
+        *,
+        is_for_threads: bool = False,
+    ) -> int | None:
+        """Returns the index of the first group to be ready, or None at the deadline."""
         with self._naming:
             for index, arrays in enumerate(groups):
                 self.call(kind="group", index=index)
                 self._name(arrays)
-            choice: int = self.call(kind="wait_any")
+            choice: int | None = self.call(
+                kind="wait_any", deadline_ns=deadline_ns, is_for_threads=is_for_threads
+            )
             return choice
 
-    def sleep(self, duration_ns: int) -> int:
-        """Lets simulated time pass, and returns the clock in nanoseconds."""
-        clock_ns: int = self.call(kind="sleep", duration_ns=duration_ns)
+    def sleep(self, duration_ns: int, name: str = "sleep") -> int:
+        """Lets simulated time pass for all threads, and returns the clock in nanoseconds."""
+        clock_ns: int = self.call(kind="sleep", duration_ns=duration_ns, name=name)
         return clock_ns
 
     def sync(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from byways._client import annotations, children, connection, orbax_patches, profiler
+from byways._client import annotations, array_waits, children, connection, orbax_patches, profiler
 from byways._client.callbacks import CallbackServer
 from byways.programs.callback_messages import CallbackSite, CallbackTable
 from byways.programs.compiler import callback_lowering, pallas_lowering
@@ -59,6 +59,7 @@ def _patch_jax(jax: Any) -> None:
 def _patch_jax_once(jax: Any) -> None:
     """These follow whichever fleet the process has."""
     annotations.install(jax)
+    array_waits.install()
     xla.array_class().is_ready = _wait_until_ready
     real_memory_stats = xla.device_class().memory_stats
 

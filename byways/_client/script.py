@@ -10,8 +10,11 @@ import threading
 from dataclasses import asdict, dataclass
 from types import TracebackType
 
-from byways._client import clocks, connection, patches
+from byways._client import clocks, connection, host_cpu, patches
+from byways._client.callers import Callers
 from byways._client.connection import Connection, Endpoint
+from byways._client.threads import primitives, turns
+from byways.cluster.errors import ConfigError
 
 _BOOTSTRAP = "__import__('byways._client.script', fromlist=['main']).main()"
 
@@ -24,6 +27,11 @@ class Script:
     is_module: bool
     arguments: tuple[str, ...]
     wall_clock: bool
+    host_time: bool = False
+
+    def __post_init__(self) -> None:
+        if self.wall_clock and self.host_time:
+            raise ConfigError("--host-time needs the simulated clock; leave out --wall-clock")
 
 
 @dataclass(frozen=True)
@@ -53,10 +61,14 @@ def prepare(launch: Launch) -> None:
     """Makes the patches. It neither connects nor starts a thread, so that a fork may follow."""
     script = launch.script
     sys.argv[:] = [script.program, *script.arguments]
+    if script.host_time:
+        host_cpu.start_charging()
     patches.use_fleet(Connection(launch.endpoint))
     atexit.register(_send_last_requests)
     if not script.wall_clock:
-        clocks.simulate_clocks(script.program.split(".")[0] if script.is_module else "__main__")
+        callers = Callers(script.program.split(".")[0] if script.is_module else "__main__")
+        primitives.install(callers)
+        clocks.simulate_clocks(callers)
     sys.excepthook = _print_without_own_frames
     if script.is_module:
         sys.path.insert(0, os.getcwd())
@@ -69,6 +81,9 @@ def execute(launch: Launch) -> None:
     if launch.lifeline is not None:
         os.set_inheritable(launch.lifeline, False)  # noqa: FBT003
         threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
+    if not script.wall_clock:
+        turns.begin()
+        host_cpu.begin()
     if script.is_module:
         runpy._run_module_as_main(script.program)  # type: ignore[attr-defined]
     else:

@@ -16,7 +16,7 @@ Times = NDArray[np.float64]  # nanoseconds, exact for a run's first 104 days
 Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
 
-SAVES = ("checkpoint", "snapshot")
+SAVES = ("checkpoint", "checkpoint wait", "snapshot")
 RECOVERIES = ("restore", "reinitialize", "scale_up")
 BACKGROUND_SAVE = "checkpoint write"
 _KEPT_SPANS = (*SAVES, *RECOVERIES, BACKGROUND_SAVE, "data", "compile")

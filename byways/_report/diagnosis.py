@@ -106,10 +106,10 @@ def _busy_script(steps: Steps | None) -> str:
     step_seconds = steps.main.step_seconds
     if not step_seconds or cpu_seconds < max(_BUSY_SCRIPT_SHARE * step_seconds, _LEAST_CPU_SECONDS):
         return ""
-    return (
-        f"The script's own code computes for {duration(cpu_seconds)} a step on this machine, "
-        "which would limit the job. Only --host-time counts that in the step time."
-    )
+    opening = f"The script's own code computes for {duration(cpu_seconds)} a step on this machine"
+    if "script's CPU" in steps.main.delay_seconds:
+        return f"{opening}, which limits the job."
+    return f"{opening}, which would limit the job. Only --host-time counts that in the step time."
 
 
 def _bottleneck(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles) -> str:

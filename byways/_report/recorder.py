@@ -112,6 +112,8 @@ class Recorder:
                 self._exact_matmuls.update(dict.fromkeys(s or entry.program for s in entry.sources))
             case journal.Unrepeatable():
                 self._faults.unrepeatable_reasons.add(entry.reason)
+            case journal.HostCpu():
+                self._activity.tenants[entry.tenant].add_cpu_time(entry.clock_ns, entry.cpu_ns)
             case journal.InjectedFault():
                 self._faults.expect(entry.text)
             case journal.ReplacedHost():

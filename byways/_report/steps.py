@@ -206,6 +206,7 @@ class _StepFinder:
         intervals = np.column_stack([self._find_starts(resumed), self._ends_ns])
         seconds, reasons = self._judge(intervals, resumed)
         measured = steady_state.nearest_to_steady(reasons)
+        settled_marks_ns = self._marks.intervals[np.argmax(measured) :, 1]
         columns = (
             numbers,
             *intervals.T.tolist(),

@@ -167,3 +167,59 @@ def analyse_lowered_costs_on_cpu() -> None:
     patched.hlo_module_cost_analysis = lambda _, module: analyse(
         jax.devices("cpu")[0].client, module
     )
+
+
+def wrap_array_waits(wait: Callable[[Sequence[Any], Callable[[], Any]], Any]) -> None:
+    """Each wait for arrays calls `wait` with them, and with a function that really waits."""
+    from jaxlib import xla_client
+
+    def of_one(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda array: wait([array], lambda: method(array))
+
+    def value(array: Any) -> Any:
+        return read(array) if array._npy_value is None else array._npy_value
+
+    array = array_class()
+    read = of_one(array._value.fget)
+    block_on_all = xla_client.batched_block_until_ready
+    array._value = property(value)
+    array.block_until_ready = of_one(array.block_until_ready)
+    array.copy_to_host_async = of_one(array.copy_to_host_async)
+    patched: Any = xla_client
+    patched.batched_block_until_ready = lambda arrays: wait(arrays, lambda: block_on_all(arrays))
+
+
+def watch_compiles(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
+    """Calls these around each tracing, lowering and compiling, which may nest."""
+    from jax._src import dispatch
+
+    timer: Any = dispatch.LogElapsedTimeContextManager
+    enter = timer.__enter__
+    leave = timer.__exit__
+
+    def start(self: Any) -> None:
+        enter(self)
+        on_start()
+
+    def end(self: Any, *error: Any) -> None:
+        on_end()
+        leave(self, *error)
+
+    timer.__enter__ = start
+    timer.__exit__ = end
+
+
+def wrap_dispatches(dispatch: Callable[[Callable[[], Any]], Any]) -> None:
+    """Each call of a program goes through `dispatch`, and so never by JAX's C++ shortcut."""
+    from jax._src import pjit
+    from jax._src.interpreters import pxla
+
+    def through_dispatch(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: dispatch(lambda: function(*args, **kwargs))
+
+    patched: Any = pjit
+    patched._get_fastpath_data = lambda *args, **kwargs: None
+    patched._run_python_pjit = through_dispatch(pjit._run_python_pjit)
+    executable: Any = pxla.MeshExecutable
+    executable.create_cpp_call = lambda *args, **kwargs: None
+    executable.call = through_dispatch(executable.call)

@@ -64,6 +64,7 @@ class Client:
         self.fleet = fleet
         self.number = number
         self.seat = Seat(tenant=graph.OWNER, slices=())
+        self.compile_seconds = 0.0  # that TPUs would have taken, for all its programs
         self._hardware = fleet.config.hardware
         self._has_left = asyncio.Event()
 
@@ -193,8 +194,11 @@ class Client:
             await self.ask(graph.Callbacks(round(run.round_trips), round(run.size_bytes)))
         _check(results)
 
-    def wait_any(self, groups: Sequence[Sequence[Array]]) -> Awaitable[Answer]:
-        return self.ask(graph.WaitAny(tuple(inputs_of(self._hardware, g) for g in groups)))
+    def wait_any(
+        self, groups: Sequence[Sequence[Array]], deadline_ns: int | None, *, is_for_threads: bool
+    ) -> Awaitable[Answer]:
+        inputs = tuple(inputs_of(self._hardware, group) for group in groups)
+        return self.ask(graph.WaitAny(inputs, deadline_ns, is_for_threads=is_for_threads))
 
     def read(self, array: Array) -> Awaitable[do.Shards]:
         """One shard for each tile, or none if the array is not real."""

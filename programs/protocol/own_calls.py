@@ -14,9 +14,11 @@ from byways.programs.controller.errors import RequestError
 from byways.programs.controller.profiles import READ_CLOCK
 from byways.programs.protocol import side_channel
 from byways.programs.protocol.handles import Handles, Pending
+from byways.programs.timeline.events import nanoseconds
 
 _MARK = TypeAdapter(graph.Mark)
-_DURATION: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, le=10**18)])
+_SLEEP = TypeAdapter(graph.Sleep)
+_NANOSECONDS: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, le=10**18)])
 
 
 def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
@@ -25,15 +27,31 @@ def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
     profiles = client.fleet.profiles
     match call["kind"]:
         case "sleep":
-            sleep = graph.Sleep(_DURATION.validate_python(call["duration_ns"]))
-            return _reply_with(client.ask(sleep), "clock_ns")
+            _NANOSECONDS.validate_python(call["duration_ns"])
+            return _reply_with(client.ask(_SLEEP.validate_python(call)), "clock_ns")
+        case "start_write":
+            return _reply_with(client.ask(graph.StartWrite(int(call["key"]))), "choice")
+        case "end_write":
+            return _reply_with(client.ask(graph.EndWrite(int(call["key"]))), "clock_ns")
+        case "host_cpu":
+            _note_host_cpu(client, _NANOSECONDS.validate_python(call["cpu_ns"]))
+            if call["is_charged"]:
+                client.fleet.record(journal.Unrepeatable("--host-time charged real CPU time"))
+        case "compile_time":
+            raise _reply(nanoseconds(client.compile_seconds))
         case "group":  # the client goes on to name its arrays
             earlier = handles.named_groups if call["index"] else []
             handles.named_groups = [*earlier, []]
         case "wait_any":
             groups = handles.named_groups or [[]]
             handles.named_groups = []
-            return _reply_with(client.wait_any(groups), "choice")
+            deadline_ns = call.get("deadline_ns")
+            answer = client.wait_any(
+                groups,
+                deadline_ns=deadline_ns and _NANOSECONDS.validate_python(deadline_ns),
+                is_for_threads=bool(call.get("is_for_threads")),
+            )
+            return _reply_with(answer, "choice")
         case "inject":
             _inject(client, call["text"])
         case "memory_stats":
@@ -72,6 +90,13 @@ def _checked_mark(call: dict[str, Any]) -> graph.Mark:
     if not isinstance(json.loads(mark.labels or "{}"), dict):
         raise ValueError("a span's labels must be a JSON object")
     return mark
+
+
+def _note_host_cpu(client: Client, cpu_ns: int) -> None:
+    clock_ns = client.fleet.timeline.clock_ns
+    client.fleet.record(
+        journal.HostCpu(tenant=client.seat.tenant, clock_ns=clock_ns, cpu_ns=cpu_ns)
+    )
 
 
 def _inject(client: Client, text: str) -> None:

@@ -214,6 +214,8 @@ async def compile_program(client: Client, code: bytes, options: Message) -> XlaE
         shardings_hash=hash(tuple(executable.argument_shardings)),
         code_hash=hash(code),
     )
+    if not request.is_on_cpu:
+        client.compile_seconds += analysis.reported_price.compile_seconds
     lookups = (lookup, *(each.lookup for each in compiled))
     fleet.record(journal.Compilation(analysis.name, signature, analysis.reported_price, lookups))
     return executable

@@ -36,6 +36,14 @@ class _OpenSpan:
     start_ns: int
 
 
+@dataclass(frozen=True)
+class _Staged:
+    """What an asynchronous save has yet to write. `inputs` are those that the hosts write."""
+
+    size_bytes: int = 0
+    inputs: graph.Inputs = ()
+
+
 class ClientTime:
     """One client's clock. Dispatching, waiting, reading and sleeping each move it."""
 
@@ -62,10 +70,16 @@ class ClientTime:
         self._uplink_free_ns = 0
         self._last_read_value: int | None = None
         self._open_spans: dict[int, _OpenSpan] = {}  # by key
+        self._threads_waited_ns: int | None = None  # since when, for the read that comes next
+        self._staged = _Staged()
+        self._writes: dict[int, _Staged] = {}  # by key
+        self._storage_free_ns = 0
 
     def steps(self, node: graph.Node) -> Steps:
         if not isinstance(node, graph.Read | graph.Mark | graph.Inject):
             self._last_read_value = None
+        if isinstance(node, graph.Compute | graph.Wait):
+            self._threads_waited_ns = None
         match node:
             case graph.Compute() | graph.Transfer() | graph.Upload():
                 yield from self._dispatch(node)
@@ -79,6 +93,11 @@ class ClientTime:
                 yield from self._call_back(node)
             case graph.Sleep():
                 return (yield from self._sleep(node))
+            case graph.StartWrite():
+                return self._start_write(node)
+            case graph.EndWrite():
+                written = self._writes.pop(node.key, _Staged())
+                return self._answer(self._health.failure_of(written.inputs))
             case graph.Mark():
                 self.mark(node)
             case graph.Inject():
@@ -92,7 +111,9 @@ class ClientTime:
     def mark(self, mark: graph.Mark) -> None:
         if mark.kind == "metric":
             self._note("metric", mark.name, self._clock_ns, value=mark.value)
-        elif mark.kind in ("begin", "begin storage"):
+        elif mark.kind in ("begin", "begin storage", "begin staging"):
+            if mark.kind == "begin staging":
+                self._staged = _Staged()
             self._open_spans[mark.key] = _OpenSpan(begin=mark, start_ns=self._clock_ns)
             self._triggers.on_span_begin(mark.name, json.loads(mark.labels or "{}").get("step"))
         elif span := self._open_spans.pop(mark.key, None):
@@ -145,24 +166,52 @@ class ClientTime:
         yield from self._spend("wait", start_ns, _end_ns(node.inputs) + self._mode.latency_ns)
         if node.stored_bytes and not self._health.failure_of(node.inputs):
             self._triggers.on_transfer()
-            storing_ns = nanoseconds(node.stored_bytes / self._storage_bytes_per_second)
-            end_ns = self._clock_ns + storing_ns
-            yield from self._spend("store", self._clock_ns, end_ns, node.stored_bytes)
+            yield from self._store(node)
         return self._answer(self._health.failure_of(node.inputs))
+
+    def _store(self, node: graph.Wait) -> Iterable[int]:
+        """The hosts write the arrays. While staging, they only copy them off their devices."""
+        rate = self._storage_bytes_per_second
+        if self._is_in_span("begin staging"):
+            devices = max(len(job.place.devices) for job, _ in node.inputs)
+            rate = self._pcie_bytes_per_second * devices
+            self._stage(node.stored_bytes, node.inputs)
+        end_ns = self._clock_ns + nanoseconds(node.stored_bytes / rate)
+        yield from self._spend("store", self._clock_ns, end_ns, node.stored_bytes)
+
+    def _stage(self, size_bytes: int, inputs: graph.Inputs) -> None:
+        staged = self._staged
+        self._staged = _Staged(staged.size_bytes + size_bytes, (*staged.inputs, *inputs))
+
+    def _start_write(self, node: graph.StartWrite) -> Answer:
+        """Writes queue for storage."""
+        self._writes[node.key] = staged = self._staged
+        self._staged = _Staged()
+        writing_ns = nanoseconds(staged.size_bytes / self._storage_bytes_per_second)
+        self._storage_free_ns = max(self._storage_free_ns, self._clock_ns) + writing_ns
+        self._triggers.on_transfer()
+        return self._answer(None, self._storage_free_ns)
 
     def _wait_any(self, node: graph.WaitAny) -> Steps:
         """A group that has failed has finished too. The first wins a tie."""
         start_ns = self._clock_ns
+        deadline_ns = _LAST_NS if node.deadline_ns is None else max(node.deadline_ns, start_ns)
         awaited = [list(_unfinished(group)) for group in node.groups]
         if all(awaited):
-            yield self._env.any_of([self._env.all_of(events) for events in awaited])
-        end_ns, choice = min(
-            (_end_ns(group), index)
+            endings: list[simpy.Event] = [self._env.all_of(events) for events in awaited]
+            if node.deadline_ns is not None:
+                endings.append(self._env.timeout(deadline_ns - start_ns))
+            yield self._env.any_of(endings)
+        answer_ns = self._mode.latency_ns if node.is_for_threads else max(self._mode.latency_ns, 1)
+        finished = [
+            (_end_ns(group) + answer_ns, index)
             for index, group in enumerate(node.groups)
             if not any(_unfinished(group))
-        )
-        yield from self._spend("wait", start_ns, end_ns + max(self._mode.latency_ns, 1))
-        return self._answer(None, choice)
+        ]
+        end_ns, choice = min(finished, default=(deadline_ns + 1, 0))
+        yield from self._spend("wait", start_ns, min(end_ns, deadline_ns))
+        self._threads_waited_ns = start_ns if node.is_for_threads else None
+        return self._answer(None, choice if end_ns <= deadline_ns else None)
 
     def _read(self, node: graph.Read) -> Steps:
         """JAX reads an array one shard per request; only the first of them pays the round trip."""
@@ -171,7 +220,11 @@ class ClientTime:
         yield from _unfinished(node.inputs)
         first_byte_ns = max(_end_ns(node.inputs) + latency_ns, start_ns)
         if node.value != self._last_read_value:
-            first_byte_ns = max(first_byte_ns, start_ns + 2 * latency_ns) + self._mode.read_back_ns
+            asked_ns = start_ns if self._threads_waited_ns is None else self._threads_waited_ns
+            first_byte_ns = max(first_byte_ns, asked_ns + 2 * latency_ns) + self._mode.read_back_ns
+        self._threads_waited_ns = None
+        if self._is_in_span("begin staging"):
+            self._stage(node.size_bytes, ())
         self._last_read_value = node.value
         rate = min(self._link_bytes_per_second, self._pcie_bytes_per_second)
         end_ns = first_byte_ns + nanoseconds(node.size_bytes / rate)
@@ -194,7 +247,9 @@ class ClientTime:
             return Answer(start_ns, _END_OF_TIME)
         yield from self._until(end_ns)
         if node.duration_ns > _CLOCK_TICK_NS:
-            self._note("sleep", "sleep", start_ns)
+            self._note("sleep", node.name, start_ns)
+        if node.name != "sleep":
+            return self._answer(None)
         return self._answer(self._polling.note_sleep(node.duration_ns, end_ns))
 
     def _restart(self) -> Steps:
@@ -212,7 +267,7 @@ class ClientTime:
         yield from self._spend("wait", start_ns, self._clock_ns)
         self.close_spans()
 
-    def _answer(self, failure: Failure | None, choice: int = 0) -> Answer:
+    def _answer(self, failure: Failure | None, choice: int | None = 0) -> Answer:
         cause = self._mode.restart_cause(failure)
         return Answer(self._clock_ns, failure, choice=choice, restart_cause=cause)
 
@@ -228,9 +283,12 @@ class ClientTime:
     def _link_bytes_per_second(self) -> float:
         """Of the client's link. In a checkpoint, its bytes go on to storage, or come from there."""
         rate = self._config.network.client_gbps * BYTES_PER_SECOND_PER_GBPS
-        if any(span.begin.kind == "begin storage" for span in self._open_spans.values()):
+        if self._is_in_span("begin storage"):
             return min(rate, self._storage_bytes_per_second)
         return rate
+
+    def _is_in_span(self, kind: str) -> bool:
+        return any(span.begin.kind == kind for span in self._open_spans.values())
 
     def _until(self, time_ns: int) -> Iterable[int]:
         return (time_ns,) if time_ns > self._env.now else ()
