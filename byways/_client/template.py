@@ -24,7 +24,6 @@ from multiprocessing.connection import Connection as Channel
 from pathlib import Path
 from typing import Any, NoReturn
 
-import byways
 from byways._client import connection, script
 from byways._client.file_watch import Boundary, watch_files
 from byways._client.script import Launch
@@ -36,6 +35,7 @@ IMPORTS_FILE = "imports.pickle"
 STACK_FILE = "stack.txt"
 WRITES_FILE = "writes.jsonl"
 
+_PACKAGE_FOLDER = str(Path(__file__).parents[1])
 _LAZY_PACKAGES = ("jax", "jaxlib", "numpy")
 
 
@@ -237,11 +237,11 @@ def _is_library(name: str) -> bool:
 
 def is_library_file(path: str) -> bool:
     """Byways' examples count as the user's code."""
-    examples = os.path.join(byways.__path__[0], "examples")
+    examples = os.path.join(_PACKAGE_FOLDER, "examples")
     return path.startswith(_library_folders()) and not path.startswith(examples)
 
 
 @cache
 def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in (*folders, byways.__path__[0]))
+    return tuple(os.path.join(folder, "") for folder in (*folders, _PACKAGE_FOLDER))

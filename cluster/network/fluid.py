@@ -181,7 +181,8 @@ def _fair_rates(routing: Routing, moving: Mask) -> Floats:
         hops=routes.hops[kept] if routing.pauses else None,
         rounding=max(routing.rounding, 1e-9),
     )
-    return np.divide(speeds, routing.weights, out=rates, where=speeds > 0)
+    np.divide(speeds, routing.weights, out=rates, where=speeds > 0)
+    return rates
 
 
 def _fair_speeds(

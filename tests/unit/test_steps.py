@@ -5,6 +5,7 @@ import json
 import random
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -371,10 +372,10 @@ def test_any_script_gets_steps_in_order_and_goodput_that_sums(seed):
                     script.run(
                         choose(names), choose([0, 1, 5]), choose(names), kind=kind, **details
                     )
-                choose([script.wait, lambda: script.sleep(1), lambda: None])()
+                choose([script.wait, partial(script.sleep, 1), lambda: None])()
             script.events[-1] = replace(script.events[-1], failed=choose([False] * 9 + [True]))
             if choose(range(12)) == 0:
-                choose([lambda: script.lose_slice(3), lambda: script.sleep(2, "restart")])()
+                choose([partial(script.lose_slice, 3), partial(script.sleep, 2, "restart")])()
         summary = script.summary()
         assert all(
             seconds >= 0 for seconds in (summary["goodput"] or {}).get("seconds", {}).values()
