@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 
+_NEVER_THE_SCRIPT = frozenset({"byways", "jax", "jaxlib", "orbax"})  # even from a checkout
 # These import JAX, but their timeouts guard real work.
 _INFRASTRUCTURE = frozenset(
-    {"byways", "jax", "jaxlib", "orbax", "etils", "ray", "tensorflow", "torch", "xprof"}
+    {"etils", "ray", "tensorflow", "torch", "xprof"}
     | {"ml_goodput_measurement", "cloud_accelerator_diagnostics", "google", "wandb", "datasets"}
 )
 _LOADERS = frozenset({"grain"})  # which run the script's code on threads of their own
@@ -42,8 +43,11 @@ class Callers:
             return True
         if not self.includes_user:
             return False
+        package = module.partition(".")[0]
+        if package in _NEVER_THE_SCRIPT:
+            return False
         is_installed = frame.f_code.co_filename.startswith(_library_folders())
-        return not is_installed or self._is_framework(module.partition(".")[0])
+        return not is_installed or self._is_framework(package)
 
     def is_for_script(self, frame: FrameType | None) -> bool:
         """Looks past `threading` and the like. An executor's worker has no other frames."""

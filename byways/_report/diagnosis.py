@@ -100,48 +100,17 @@ def _log_width(usage: _Usage, compiles: Compiles) -> float:
 
 
 def _busy_script(steps: Steps | None) -> str:
-    if steps is None:
+    """Under `--host-time` that time is on the timeline, and is named as any other delay is."""
+    if steps is None or "script's CPU" in steps.main.delay_seconds:
         return ""
     cpu_seconds = steps.main.script_cpu_seconds or 0
     step_seconds = steps.main.step_seconds
     if not step_seconds or cpu_seconds < max(_BUSY_SCRIPT_SHARE * step_seconds, _LEAST_CPU_SECONDS):
         return ""
-    opening = f"The script's own code computes for {duration(cpu_seconds)} a step on this machine"
-    if "script's CPU" in steps.main.delay_seconds:
-        return f"{opening}, which limits the job."
-    return f"{opening}, which would limit the job. Only --host-time counts that in the step time."
-
-
-def _bottleneck(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles) -> str:
-    priced = [name for name in usage.program_seconds if name in compiles.slowest]
-    if not priced:
-        return "No program ran."
-    name = max(priced, key=lambda name: usage.program_seconds[name])
-    if recompiling := _recompiling(totals, usage, compiles, main=name):
-        return recompiling
-    if usage.busy_fraction >= _MOSTLY_IDLE:
-        sentence = f"In {name}: {bottleneck(compiles.slowest[name])}"
-    else:
-        sentence = _why_idle(usage)
-    return sentence + _long_compile(totals, compiles)
-
-
-def _recompiling(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles, main: str) -> str:
-    """Names a program of the step whose compiles keep pace with its runs."""
-    runs = {row["name"]: row["runs"] for row in totals["computations"]}
-    for name in sorted(usage.program_seconds, key=lambda name: -compiles.seconds.get(name, 0)):
-        # An eager operation is compiled for each of its shapes, but not again in each step.
-        share = 1 / 2 if name == main else 3 / 4
-        compiled = compiles.repeats[name] + 1
-        if name not in runs or compiled < max(_MANY_COMPILES, share * runs[name]):
-            continue
-        if name == main or compiles.seconds[name] > _NOTABLE_SHARE * totals["simulated_seconds"]:
-            return (
-                f"{name} was compiled {compiles.counts[name]} times for {runs[name]} runs, which "
-                f"on TPUs would take roughly {rough_duration(compiles.seconds[name])}: pad its "
-                "inputs to a few fixed shapes."
-            )
-    return ""
+    return (
+        f"The script's own code computes for {duration(cpu_seconds)} a step on this machine, "
+        "which would limit the job. Only --host-time counts that in the step time."
+    )
 
 
 def _long_compile(totals: Mapping[str, Any], compiles: Compiles) -> str:

@@ -119,7 +119,7 @@ def test_the_scripts_cpu_time_is_measured_and_charged_only_on_request(byways):
 
     charged = byways(*ONE_CHIP, "--host-time", SCRIPTS / "busy_script.py").finish().summary
     assert charged["step_seconds"] == pytest.approx(free["step_seconds"] + 0.05, abs=0.01)
-    assert charged["bottleneck"].endswith("which limits the job.")
+    assert charged["bottleneck"].endswith("most of the rest goes to script's CPU.")
     [compiles] = [span for span in charged["spans"] if span["name"] == "compile"]
     assert compiles["total_seconds"] == pytest.approx(free["compile"]["seconds"], rel=1e-3)
     assert charged["unrepeatable_reasons"] == ["--host-time charged real CPU time"]
