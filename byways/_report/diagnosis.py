@@ -113,6 +113,38 @@ def _busy_script(steps: Steps | None) -> str:
     )
 
 
+def _bottleneck(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles) -> str:
+    priced = [name for name in usage.program_seconds if name in compiles.slowest]
+    if not priced:
+        return "No program ran."
+    name = max(priced, key=lambda name: usage.program_seconds[name])
+    if recompiling := _recompiling(totals, usage, compiles, main=name):
+        return recompiling
+    if usage.busy_fraction >= _MOSTLY_IDLE:
+        sentence = f"In {name}: {bottleneck(compiles.slowest[name])}"
+    else:
+        sentence = _why_idle(usage)
+    return sentence + _long_compile(totals, compiles)
+
+
+def _recompiling(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles, main: str) -> str:
+    """Names a program of the step whose compiles keep pace with its runs."""
+    runs = {row["name"]: row["runs"] for row in totals["computations"]}
+    for name in sorted(usage.program_seconds, key=lambda name: -compiles.seconds.get(name, 0)):
+        # An eager operation is compiled for each of its shapes, but not again in each step.
+        share = 1 / 2 if name == main else 3 / 4
+        compiled = compiles.repeats[name] + 1
+        if name not in runs or compiled < max(_MANY_COMPILES, share * runs[name]):
+            continue
+        if name == main or compiles.seconds[name] > _NOTABLE_SHARE * totals["simulated_seconds"]:
+            return (
+                f"{name} was compiled {compiles.counts[name]} times for {runs[name]} runs, which "
+                f"on TPUs would take roughly {rough_duration(compiles.seconds[name])}: pad its "
+                "inputs to a few fixed shapes."
+            )
+    return ""
+
+
 def _long_compile(totals: Mapping[str, Any], compiles: Compiles) -> str:
     seconds = sum(compiles.seconds.values())
     if seconds < max(_LONG_COMPILE_SECONDS, totals["simulated_seconds"]):
