@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from byways._cli import options as option
+from byways._cli.command_line import read_script, refuse_launcher
 from byways._cli.options import FleetFlags
-from byways._cli.programs import check_program
-from byways._client.script import Script
 from byways._launcher import terminal
 from byways._launcher.fleet import FleetOptions
 from byways._launcher.many_runs import open_driver
@@ -32,7 +31,7 @@ _INTERRUPTED = 128 + signal.SIGINT
 
 
 def hunt(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE|python ...")],
     arguments: option.Arguments = None,
     schedules: Annotated[
         str | None,
@@ -83,12 +82,11 @@ def hunt(
     if shapes_only and same:
         raise ConfigError("--same needs real values, which --shapes-only skips; leave one out")
     chosen = flags.load()
-    check_program(script, module)
+    program = read_script([script, *(arguments or ())], is_module=module)
+    refuse_launcher(program, by="a hunt")
     count = None if time_budget else _DEFAULT_SCHEDULES
     request = Request(
-        script=Script(
-            program=script, is_module=module, arguments=tuple(arguments or ()), wall_clock=False
-        ),
+        script=program,
         options=FleetOptions(chosen, shapes_only=shapes_only, strict=strict, embedded=embedded),
         schedules=count if schedules is None else option.read_count("--schedules", schedules),
         kinds=choose_kinds(kinds, chosen),

@@ -1,8 +1,6 @@
-"""What can be run: the user's scripts and modules, and the demos."""
+"""The demos."""
 
-import importlib.machinery
 import importlib.util
-import os
 from dataclasses import dataclass
 
 from byways.cluster.config.loader import Setting
@@ -63,15 +61,3 @@ def demo_named(name: str) -> Demo:
     if name not in DEMOS:
         raise ConfigError(f"there is no demo {name!r}; valid are {', '.join(DEMOS)}")
     return DEMOS[name]
-
-
-def check_program(program: str, is_module: bool) -> None:
-    if is_module:
-        package = program.split(".")[0]
-        here = package and importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
-        if not (here or (package and importlib.util.find_spec(package))):
-            raise ConfigError(f"-m {program}: no such module; valid is one that Python can import")
-    elif not (os.path.isfile(program) and os.access(program, os.R_OK)):
-        raise ConfigError(
-            f"{program}: no such file to read; valid is a Python script, or -m MODULE"
-        )

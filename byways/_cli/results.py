@@ -11,9 +11,9 @@ from typing import Annotated
 import typer
 
 from byways._cli import options as option
+from byways._cli.command_line import read_script
 from byways._cli.options import FleetFlags
-from byways._cli.programs import DEMOS, check_program
-from byways._client.script import Script
+from byways._cli.programs import DEMOS
 from byways._launcher.fleet import FleetOptions
 from byways._launcher.many_runs import run_cases
 from byways._launcher.warm_worker import Case
@@ -26,7 +26,7 @@ _MOST_CASES = 256
 
 
 def compare(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE|DEMO")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE|COMMAND|DEMO")],
     arguments: option.Arguments = None,
     vary: Annotated[
         list[str] | None,
@@ -56,14 +56,10 @@ def compare(
     )
     example = None if module or Path(script).is_file() else DEMOS.get(script)
     given = arguments[1:] if arguments and arguments[0] == "--" else arguments or []
-    program = Script(
-        program=example.module if example else script,
-        is_module=example is not None or module,
-        arguments=tuple(given),
-        wall_clock=False,
-        host_time=host_time,
-    )
-    check_program(program.program, program.is_module)
+    first = example.module if example else script
+    typed = read_script([first, *given], is_module=example is not None or module)
+    program = replace(typed, host_time=host_time)
+    name = script if example else program.name
     at_once = option.read_count("--jobs", jobs)
     labels = []
     cases: list[Case] = []
@@ -75,9 +71,9 @@ def compare(
             chosen = flags.load(example.defaults if example else (), last)
             if example:
                 example.check(chosen, embedded=embedded)
-            labels.append(" ".join(f"{key}={value}" for key, value in choice) or script)
+            labels.append(" ".join(f"{key}={value}" for key, value in choice) or name)
             case = Case(
-                script=replace(program, arguments=(*given, *words)),
+                script=replace(program, arguments=(*program.arguments, *words)),
                 options=FleetOptions(
                     chosen, shapes_only=shapes_only, strict=strict, embedded=embedded
                 ),

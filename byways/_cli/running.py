@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from byways._cli import options as option
+from byways._cli.command_line import read_script, refuse_launcher
 from byways._cli.options import FleetFlags
-from byways._cli.programs import DEMOS, check_program, demo_named
+from byways._cli.programs import DEMOS, demo_named
 from byways._client.script import Script
 from byways._launcher import run as launcher
 from byways._launcher.discarding import run_in_a_copy
@@ -22,7 +23,7 @@ from byways.programs.controller.pool import TenantRequest
 
 
 def run(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE|COMMAND")],
     arguments: option.Arguments = None,
     module: option.Module = False,
     config: option.ConfigFile = None,
@@ -51,19 +52,18 @@ def run(
         str | None, typer.Option(metavar="N", help="With --server: its share of shared slices.")
     ] = None,
 ) -> None:
-    """Run a JAX script on the fleet. Options go before the script; its exit status comes back."""
+    """Run a JAX script on the fleet. Options go before the script; its exit status comes back.
+
+    A command works too, such as `-- python -u train.py` or `-- bash launch.sh`.
+    """
     flags = FleetFlags(
         config=config, tpu=tpu, slices=slices, seed=seed, assignments=assignments, faults=fault
     )
     chosen = flags.load()
-    check_program(script, module)
-    program = Script(
-        program=script,
-        is_module=module,
-        arguments=tuple(arguments or ()),
-        wall_clock=wall_clock,
-        host_time=host_time,
-    )
+    typed = read_script([script, *(arguments or ())], is_module=module)
+    program = replace(typed, wall_clock=wall_clock, host_time=host_time)
+    if discard_files:
+        refuse_launcher(program, by="--discard-files")
     if discard_files and (server or flags.seeds):
         raise ConfigError("--discard-files goes with neither --server nor a range of seeds")
     if server is None:
@@ -83,7 +83,7 @@ def run(
         )
     else:
         request = TenantRequest(
-            name=script,
+            name=program.name,
             slices=chosen.fleet.slices if slices else None,
             exclusive=exclusive or None,
             weight=None if weight is None else _read_weight(weight),
@@ -116,7 +116,7 @@ def demo(
     example.check(chosen, embedded=embedded)
     program = Script(
         program=example.module,
-        is_module=True,
+        kind="module",
         arguments=tuple(arguments or ()),
         wall_clock=wall_clock,
         host_time=host_time,

@@ -7,8 +7,11 @@ import runpy
 import signal
 import sys
 import threading
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from types import TracebackType
+from typing import Literal
 
 from byways._client import clocks, connection, host_cpu, patches
 from byways._client.callers import Callers
@@ -17,21 +20,45 @@ from byways._client.threads import primitives, turns
 from byways.cluster.errors import ConfigError
 
 _BOOTSTRAP = "__import__('byways._client.script', fromlist=['main']).main()"
+_PACKAGE_PARENT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
 class Script:
     """What the user asked to run."""
 
-    program: str  # a file, or a module's name
-    is_module: bool
+    program: str  # a file, a module's name, the code of `python -c`, or a command's first word
+    kind: Literal["file", "module", "code", "command"]
     arguments: tuple[str, ...]
-    wall_clock: bool
+    wall_clock: bool = False
     host_time: bool = False
+    assignments: tuple[str, ...] = ()  # to variables, as NAME=VALUE
+    python: str | None = None  # the default is the one that runs Byways
+    python_options: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.wall_clock and self.host_time:
             raise ConfigError("--host-time needs the simulated clock; leave out --wall-clock")
+
+    @property
+    def name(self) -> str:
+        """For lists of runs and tenants."""
+        if self.kind == "command":
+            return " ".join([os.path.basename(self.program), *self.arguments[:1]])
+        return "python -c" if self.kind == "code" else self.program
+
+    def python_command(self, code: str) -> list[str]:
+        python = self.python or sys.executable
+        return [python, *self.python_options, "-P", "-c", code]
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """A new PYTHONPATH still leads to Byways, if the inherited one did."""
+        assigned = dict(assignment.split("=", 1) for assignment in self.assignments)
+        old_path = inherited.get("PYTHONPATH", "").split(os.pathsep)
+        is_on_path = any(entry and Path(entry).absolute() == _PACKAGE_PARENT for entry in old_path)
+        if "PYTHONPATH" in assigned and is_on_path:
+            assigned["PYTHONPATH"] += f"{os.pathsep}{_PACKAGE_PARENT}"
+        return {**inherited, **assigned}
 
 
 @dataclass(frozen=True)
@@ -41,53 +68,82 @@ class Launch:
     endpoint: Endpoint
     script: Script
     lifeline: int | None
+    temporary_folder: str | None = None  # which the launcher removes, however the script ends
 
     def command(self) -> list[str]:
-        return [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(asdict(self))]
+        return [*self.script.python_command(_BOOTSTRAP), self.to_json()]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
 
     @classmethod
-    def from_command(cls) -> "Launch":
-        fields = json.loads(sys.argv[1])
-        return cls(Endpoint(**fields["endpoint"]), Script(**fields["script"]), fields["lifeline"])
+    def from_json(cls, text: str) -> "Launch":
+        fields = json.loads(text)
+        fields["endpoint"] = Endpoint(**fields["endpoint"])
+        fields["script"] = Script(**fields["script"])
+        return cls(**fields)
 
 
 def main() -> None:
-    launch = Launch.from_command()
+    launch = Launch.from_json(sys.argv[1])
     prepare(launch)
     execute(launch)
 
 
 def prepare(launch: Launch) -> None:
-    """Makes the patches. It neither connects nor starts a thread, so that a fork may follow."""
+    """It neither connects nor starts a thread, so that a fork may follow."""
     script = launch.script
-    sys.argv[:] = [script.program, *script.arguments]
+    if script.kind == "command":
+        return
+    sys.argv[:] = ["-c" if script.kind == "code" else script.program, *script.arguments]
+    patch(script, Connection(launch.endpoint))
+    sys.excepthook = _print_without_own_frames
+    if not {"-I", "-P"} & set(script.python_options):
+        sys.path.insert(0, _first_import_folder(script))
+
+
+def patch(script: Script, link: Connection) -> None:
+    """Gives this process the fleet, and the script's code its simulated clocks and threads."""
     if script.host_time:
         host_cpu.start_charging()
-    patches.use_fleet(Connection(launch.endpoint))
+    patches.use_fleet(link)
     atexit.register(_send_last_requests)
     if not script.wall_clock:
-        callers = Callers(script.program.split(".")[0] if script.is_module else "__main__")
+        callers = Callers(script.program.split(".")[0] if script.kind == "module" else "__main__")
         primitives.install(callers)
         clocks.simulate_clocks(callers)
-    sys.excepthook = _print_without_own_frames
-    if script.is_module:
-        sys.path.insert(0, os.getcwd())
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script.program)))
+
+
+def begin(script: Script) -> None:
+    """The script starts now, on this thread."""
+    if not script.wall_clock:
+        turns.begin()
+        host_cpu.begin()
 
 
 def execute(launch: Launch) -> None:
     script = launch.script
+    if script.kind == "command":
+        from byways._client import command  # which imports this module
+
+        sys.exit(command.supervise(launch))
     if launch.lifeline is not None:
         os.set_inheritable(launch.lifeline, False)  # noqa: FBT003
         threading.Thread(target=_die_with_launcher, args=[launch.lifeline], daemon=True).start()
-    if not script.wall_clock:
-        turns.begin()
-        host_cpu.begin()
-    if script.is_module:
+    begin(script)
+    if script.kind == "module":
         runpy._run_module_as_main(script.program)  # type: ignore[attr-defined]
+    elif script.kind == "code":
+        code = compile(script.program, "<string>", "exec", dont_inherit=True)
+        exec(code, vars(sys.modules["__main__"]))
     else:
         _run_file(os.path.abspath(script.program))
+
+
+def _first_import_folder(script: Script) -> str:
+    if script.kind == "file":
+        return os.path.dirname(os.path.realpath(script.program))
+    return os.getcwd() if script.kind == "module" else ""
 
 
 def _send_last_requests() -> None:
@@ -114,7 +170,9 @@ def _die_with_launcher(lifeline: int) -> None:
 def _print_without_own_frames(
     kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
-    own = ("<string>", "<frozen runpy>", __file__)
+    if trace is not None and trace.tb_frame.f_code.co_filename == "<string>":  # the bootstrap
+        trace = trace.tb_next
+    own = ("<frozen runpy>", __file__)
     while trace is not None and trace.tb_frame.f_code.co_filename in own:
         trace = trace.tb_next
     sys.__excepthook__(kind, error.with_traceback(trace), trace)

@@ -91,6 +91,9 @@ def main() -> None:
     requests = socket.socket(fileno=int(sys.argv[1]))
     setup: Setup = pickle.load(sys.stdin.buffer)
     first_environment = dict(os.environ)
+    if setup.launch.script.kind == "command":
+        _fork_commands(requests, first_environment)
+        return
     script.prepare(setup.launch)
     link = connection.current()
     assert link is not None
@@ -114,6 +117,14 @@ def main() -> None:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
         os.write(crash_file, pickle.dumps(_crash_of(error)))
         raise
+
+
+def _fork_commands(requests: socket.socket, first_environment: Mapping[str, str]) -> None:
+    """A command starts its own Pythons, so nothing can be imported ahead."""
+    requests.send(b"ready")
+    start, lifeline = _serve(requests)
+    _enter(start, first_environment)
+    script.execute(replace(start.launch, lifeline=lifeline))
 
 
 def _create(path: Path) -> int:

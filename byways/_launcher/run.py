@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -113,12 +112,12 @@ def run(
     script_run = _ScriptRun(script, options, start_script, signals)
     try:
         with (
-            tempfile.TemporaryDirectory(prefix="byways-", ignore_cleanup_errors=True) as scratch,
+            tempfile.TemporaryDirectory(prefix="byways-", ignore_cleanup_errors=True) as folder,
             terminal.showing_progress(script_run.progress),
             starting_fleet(options) as starting,
             contextlib.closing(script_run),
         ):
-            fleet = script_run.begin(starting, scratch, on_page)
+            fleet = script_run.begin(starting, folder, on_page)
             status = script_run.wait(fleet)
             if not signals.received:
                 fleet.call("wait_for_clients", _DISCONNECT_WALL_SECONDS)
@@ -134,7 +133,7 @@ def run(
 def become_tenant(script: Script, endpoint: Endpoint, seed: int) -> NoReturn:
     """Replaces this process with the script. The service has the fleet and keeps the results."""
     command = Launch(endpoint=endpoint, script=script, lifeline=None).command()
-    os.execve(sys.executable, command, {**os.environ, "BYWAYS_SEED": str(seed)})
+    os.execve(command[0], command, script.environment({**os.environ, "BYWAYS_SEED": str(seed)}))
 
 
 def _print_ending(summary: Mapping[str, Any], status: int) -> None:
@@ -158,7 +157,10 @@ class _ScriptRun:
         self._start_script = start_script
         self._signals = signals
         # Before Ray changes it.
-        self._environment = {**os.environ, "BYWAYS_SEED": str(options.config.seed)}
+        self._environment = script.environment(
+            {**os.environ, "BYWAYS_SEED": str(options.config.seed)}
+        )
+        self._temporary_folder: str | None = None
         self._fleet: RunningFleet | None = None
         self._process: ScriptProcess | None = None
         self._lifeline: tuple[int, ...] = ()  # a pipe, whose closing ends the script
@@ -173,14 +175,16 @@ class _ScriptRun:
             program_runs=fleet.recorder.program_runs,
         )
 
-    def begin(self, starting: StartingFleet, scratch: str, on_page: OnPage | None) -> RunningFleet:
+    def begin(self, starting: StartingFleet, folder: str, on_page: OnPage | None) -> RunningFleet:
         """The script runs while the actors start, up to its first use of a device."""
         self._signals.listen()  # Ray has replaced a handler
         self._stage = "starting the controller and the hosts"
-        self._environment |= {"BYWAYS_SCRATCH": scratch, **start_gate.environment(scratch)}
+        self._temporary_folder = folder
+        os.mkdir(scratch := os.path.join(folder, "scratch"))
+        self._environment |= {"BYWAYS_SCRATCH": scratch, **start_gate.environment(folder)}
         if not self._options.embedded:
             self._environment |= joining_environment()
-        with start_gate.closed(scratch):
+        with start_gate.closed(folder):
             try:
                 self._start(starting.target)
                 self._fleet = starting.await_ready(on_page=on_page)
@@ -232,7 +236,12 @@ class _ScriptRun:
             out=str(self._options.out) if self._options.out else None,
         )
         self._lifeline = os.pipe()
-        launch = Launch(endpoint=endpoint, script=self._script, lifeline=self._lifeline[0])
+        launch = Launch(
+            endpoint=endpoint,
+            script=self._script,
+            lifeline=self._lifeline[0],
+            temporary_folder=self._temporary_folder,
+        )
         self._process = self._start_script(launch, self._environment)
 
     def _wait_once(self, fleet: RunningFleet) -> int:

@@ -6,7 +6,6 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection as Channel
@@ -26,12 +25,13 @@ class Template:
 
     def __init__(self, setup: Setup, working_folder: str, environment: Mapping[str, str]) -> None:
         self.setup = setup
+        script = setup.launch.script
         self.requests, their_end = socket.socketpair()
         with their_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", template.BOOTSTRAP, str(their_end.fileno())],
+                [*script.python_command(template.BOOTSTRAP), str(their_end.fileno())],
                 cwd=working_folder,
-                env=environment,
+                env=script.environment(environment),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -56,9 +56,14 @@ class Workspace:
     def relocated(self, script: Script) -> Script:
         """Paths into the user's folder, the script's own included, now lead into the copy."""
         program = script.program
-        if not script.is_module:
+        if script.kind == "file":
             program = self._moved(os.path.abspath(self._users_folder / program))
-        return replace(script, program=program, arguments=tuple(map(self._moved, script.arguments)))
+        return replace(
+            script,
+            program=program,
+            arguments=tuple(map(self._moved, script.arguments)),
+            assignments=tuple(map(self._moved, script.assignments)),
+        )
 
     def reset(self, writes: Sequence[Write]) -> Footprint:
         """Undoes a run. Elsewhere, it removes only what that run was seen to create."""

@@ -1,0 +1,1 @@
+"""The folder that a shell launcher's Pythons find first on PYTHONPATH."""
