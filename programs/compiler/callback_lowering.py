@@ -7,7 +7,7 @@ lowered as for a CPU: as custom calls that index a list of the script's function
 import contextlib
 import contextvars
 import copy
-import itertools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -54,14 +54,16 @@ def install(host: CallbackHost) -> None:
     from jax._src import dispatch
 
     def compile_and_load(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        backend, module, devices, options, callbacks = list(itertools.chain(args, kwargs.values()))
-        if not callbacks or not host.is_fleet(backend):
+        call = inspect.signature(original).bind(*args, **kwargs)
+        callbacks = call.arguments["host_callbacks"]
+        if not callbacks or not host.is_fleet(call.arguments["backend"]):
             return original(*args, **kwargs)
         functions = [callback.function for callback in callbacks]
         table = host.register(functions, [callback.site for callback in callbacks])
-        options = copy.deepcopy(options)
+        options = copy.deepcopy(call.arguments["options"])
         options.env_option_overrides += [(TABLE_OPTION, table.to_json())]
-        return original(backend, module, devices, options, [])
+        call.arguments.update(options=options, host_callbacks=[])
+        return original(*call.args, **call.kwargs)
 
     def make_executor(original: Any, executor: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -84,14 +86,16 @@ def install(host: CallbackHost) -> None:
 
 
 def _emit(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    rule_context, *rest = args
+    call = inspect.signature(original).bind(*args, **kwargs)
+    rule_context = call.arguments["ctx"]
     module_context = rule_context.module_context
     if tuple(module_context.platforms) != ("tpu",):
         return original(*args, **kwargs)
     for_cpu = copy.copy(module_context)  # which shares the list of callbacks
     for_cpu.platforms = ("cpu",)
     for_cpu.backend = None
-    emitted = original(rule_context.replace(module_context=for_cpu), *rest, **kwargs)
+    call.arguments["ctx"] = rule_context.replace(module_context=for_cpu)
+    emitted = original(*call.args, **call.kwargs)
     axes = module_context.axis_context
     devices = math.prod(axes.mesh.shape[name] for name in getattr(axes, "manual_axes", ()))
     site = CallbackSite(devices=devices, is_charged=_is_charged.get())
