@@ -45,6 +45,7 @@ _FLEET = "fleet"  # locked by the Python that is connected
 _JOINED = "joined"
 _STARTED = "started"
 _CPU = "cpu"
+_LIBTPU_INIT_ARGS = "libtpu_init_args"  # in the launch's folder, which lasts longer
 
 
 def supervise(launch: Launch) -> int:
@@ -72,6 +73,9 @@ def join(folder: str, main_module: str | None) -> None:
     """Gives a Python that the command has started all that a script gets."""
     launch = Launch.from_json(Path(folder, _LAUNCH).read_text())
     Path(folder, _JOINED).touch()
+    if launch.temporary_folder is not None:
+        with Path(launch.temporary_folder, _LIBTPU_INIT_ARGS).open("a") as file:
+            print(os.environ.get("LIBTPU_INIT_ARGS", ""), file=file)
     threading.Thread(target=_die_with_supervisor, args=[folder], daemon=True).start()
     own = replace(
         launch.script, kind="module" if main_module else "file", program=main_module or ""
@@ -79,6 +83,12 @@ def join(folder: str, main_module: str | None) -> None:
     script.patch(own, _SoleConnection(launch, Path(folder, _FLEET).open("a")))  # noqa: SIM115
     if threading.current_thread() is threading.main_thread():
         script.begin(own)
+
+
+def libtpu_init_args(temporary_folder: str) -> str:
+    """Those of all the Pythons that joined."""
+    path = Path(temporary_folder, _LIBTPU_INIT_ARGS)
+    return path.read_text() if path.exists() else ""
 
 
 class _SoleConnection(Connection):

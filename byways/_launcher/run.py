@@ -1,8 +1,10 @@
 """`byways run`: a fleet for the length of one script."""
 
 import contextlib
+import functools
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -15,9 +17,10 @@ import psutil
 import structlog
 from rich.console import Console
 
+from byways._client.command import libtpu_init_args
 from byways._client.connection import Endpoint
 from byways._client.script import Launch, Script
-from byways._launcher import terminal
+from byways._launcher import crash_watch, terminal
 from byways._launcher.fleet import FleetOptions, OnPage, RunningFleet, StartingFleet, starting_fleet
 from byways._launcher.ray_runtime import end_processes, joining_environment
 from byways._launcher.working_folder import is_ray_job
@@ -28,6 +31,7 @@ from byways.programs import start_gate
 _POLL_WALL_SECONDS = 0.1
 _FORWARD_AFTER_WALL_SECONDS = 1  # a terminal's Ctrl-C has reached the script by itself
 _DISCONNECT_WALL_SECONDS = 5
+_DRAIN_AFTER_CRASH_WALL_SECONDS = 0.5
 
 _log = structlog.get_logger()
 
@@ -118,13 +122,15 @@ def run(
             contextlib.closing(script_run),
         ):
             fleet = script_run.begin(starting, folder, on_page)
+            if options.embedded:
+                crash_watch.on_crash(functools.partial(_save_after_crash, fleet, folder))
             status = script_run.wait(fleet)
             if not signals.received:
                 fleet.call("wait_for_clients", _DISCONNECT_WALL_SECONDS)
             summary = fleet.finish(status, signals.drain_wall_seconds)
     except KeyboardInterrupt:
         return 128 + (signals.received or [signal.SIGINT])[0]
-    _print_ending(summary, status)
+    _print_ending(summary, status, script)
     if not fleet.recorder.write_error:
         _log.info(f"Results are in {options.out}; open report.html there")
     return status or (1 if summary["fleet_error"] or fleet.recorder.write_error else 0)
@@ -136,12 +142,30 @@ def become_tenant(script: Script, endpoint: Endpoint, seed: int) -> NoReturn:
     os.execve(command[0], command, script.environment({**os.environ, "BYWAYS_SEED": str(seed)}))
 
 
-def _print_ending(summary: Mapping[str, Any], status: int) -> None:
+def _save_after_crash(fleet: RunningFleet, temporary_folder: str, kind: str) -> None:
+    fleet.error = (
+        f"the embedded fleet crashed in native code, such as XLA ({kind}); without --embedded, "
+        "each host is a process of its own"
+    )
+    _log.error(fleet.error)
+    fleet.finish(None, _DRAIN_AFTER_CRASH_WALL_SECONDS)
+    if fleet.options.out and not fleet.recorder.write_error:
+        _log.info(f"Results up to then are in {fleet.options.out}")
+    shutil.rmtree(temporary_folder, ignore_errors=True)
+
+
+def _print_ending(summary: Mapping[str, Any], status: int, script: Script) -> None:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     for part in describe_run(summary):
         console.print(part)
     if status == 0 and not summary["computations"] and not summary["transfers"]:
-        _log.warning("The script ran nothing on the fleet. If it sets JAX_PLATFORMS, remove that")
+        if script.kind == "command":  # which has said why, if it knows
+            _log.warning("The command ran nothing on the fleet")
+        else:
+            _log.warning(
+                "The script ran nothing on the fleet. If it sets JAX_PLATFORMS, remove that. "
+                "If it starts the Python that trains, run that one: a script's children get CPUs"
+            )
     if summary["fleet_error"]:
         _log.error(summary["fleet_error"])
 
@@ -199,6 +223,9 @@ class _ScriptRun:
         """Returns the script's exit status."""
         status = self._wait_with_restarts(fleet)
         self._stage = "finishing the timeline and writing the results"
+        assert self._temporary_folder is not None
+        exported = libtpu_init_args(self._temporary_folder)
+        fleet.recorder.libtpu_init_args = exported or self._environment.get("LIBTPU_INIT_ARGS", "")
         return status
 
     def close(self) -> None:

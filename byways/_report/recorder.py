@@ -43,6 +43,7 @@ class Recorder:
         self.nodes: list[list[str]] = [[] for _ in range(config.fleet.slices)]  # Ray's, by slice
         self.clock_ns = 0
         self.program_runs = 0
+        self.libtpu_init_args = os.environ.get("LIBTPU_INIT_ARGS", "")  # the script's
         self.write_error: str | None = None
         self._config = config
         self._shapes_only = shapes_only
@@ -171,7 +172,7 @@ class Recorder:
                 for entry in self._would_fail
             ],
             "f32_matmuls": list(self._exact_matmuls),
-            "ignored_libtpu_flags": list(ignored_flags(os.environ.get("LIBTPU_INIT_ARGS", ""))),
+            "ignored_libtpu_flags": list(ignored_flags(self.libtpu_init_args)),
             "shapes_only": self._shapes_only,
             "skipped_runs": self._skipped_runs,
             "zero_reads": self._zero_reads,

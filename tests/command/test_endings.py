@@ -61,6 +61,22 @@ def test_a_dead_controller(byways, scripts):
     assert run.processes == []
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+def test_a_crash_of_an_embedded_fleet_leaves_the_results(byways):
+    code = """
+import ctypes, jax, byways
+from jax.experimental import colocated_python
+byways.record("total", 6)
+[cpu] = colocated_python.colocated_cpu_devices(jax.devices()[:1])
+crash = colocated_python.colocated_python(lambda x: ctypes.CDLL(None).abort())
+crash(jax.device_put(1.0, cpu))
+"""
+    run = byways("run", "--embedded", *ONE_HOST, "python", "-c", code).finish(1)
+    assert "crashed in native code" in run.summary["fleet_error"]
+    assert run.summary["metrics"] == {"total": [6]}
+    assert (run.out / "report.html").exists()
+
+
 def test_a_script_that_takes_over_the_results_folder(byways, tmp_path):
     (script := tmp_path / "clear.py").write_text(
         "import os, pathlib, shutil, byways\n"

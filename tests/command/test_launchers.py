@@ -98,6 +98,7 @@ def test_a_launcher_with_helpers_and_two_programs(byways, write, tmp_path):
         "500 --flag",
         "tpu 6 1000 2500",
     ]
+    assert run.summary["ignored_libtpu_flags"] == ["--flag"]
     assert "byways: warning" not in run.stderr
     assert run.summary["simulated_seconds"] == pytest.approx(2500, abs=0.1)
 
