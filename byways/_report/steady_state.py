@@ -6,9 +6,10 @@ import numpy as np
 
 from byways._report.activity import Flags, Times
 
-Unsteady = Literal["failed", "start-up", "outage", "save", "other programs", "one-off"]
+Unsteady = Literal["failed", "start-up", "outage", "save", "other programs", "wind-down", "one-off"]
 
 _START_UP_STEPS = 10  # at most, after each start
+_WIND_DOWN_STEPS = 10  # at most
 _SETTLED = 1.05  # a step is within this factor of the later ones once start-up is over
 _ONE_OFF = 3  # times the next longest step
 _ENOUGH_FOR_ONE_OFF = 8  # steps
@@ -26,6 +27,21 @@ def settling(seconds: Times, is_plain: Flags, resumed: Flags) -> Flags:
             is_shorter = seconds[early] < later.min() / _SETTLED
             settling[early[early <= early[is_longer | is_shorter].max(initial=-1)]] = True
     return settling
+
+
+def winding_down(has_run: Flags, is_plain: Flags) -> Flags:
+    """The last steps, if each lacks a program that all others ran. `has_run` has a row for each.
+
+    A loop that starts some of a step's work ahead of time has none left to start at its end.
+    """
+    flags = np.zeros(len(is_plain), bool)
+    plain = np.flatnonzero(is_plain)
+    for row in has_run[:, plain]:
+        having = int(row.sum())
+        lacking = len(plain) - having
+        if row[:having].all() and lacking <= min(having, _WIND_DOWN_STEPS):
+            flags[plain[having:]] = True
+    return flags
 
 
 def one_off(seconds: Times, is_plain: Flags) -> Flags:

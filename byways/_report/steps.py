@@ -247,8 +247,18 @@ class _StepFinder:
         }
         is_plain = ~np.any(list(reasons.values()), axis=0)
         reasons["start-up"] |= steady_state.settling(seconds, is_plain, resumed)
-        reasons["one-off"] = steady_state.one_off(seconds, is_plain & ~reasons["start-up"])
+        is_settled = is_plain & ~reasons["start-up"]
+        reasons["wind-down"] = steady_state.winding_down(self._steps_with_programs(), is_settled)
+        reasons["one-off"] = steady_state.one_off(seconds, is_settled)
         return seconds, reasons
+
+    def _steps_with_programs(self) -> Flags:
+        """A row for each program that takes a notable share of the steps' time on devices."""
+        names = self._runs.name[self._is_own]
+        program_ns = np.bincount(names, np.diff(self._own_runs)[:, 0])
+        notable = np.flatnonzero(program_ns > _NOTABLE_SHARE * program_ns.sum())
+        rows = [self._own_runs_by_step(self._runs.name == name) > 0 for name in notable]
+        return np.array(rows, bool).reshape(-1, self._count)
 
     def _own_runs_by_step(self, chosen: Flags) -> Indices:
         return np.bincount(self._step_of_run[self._is_own & chosen], minlength=self._count)

@@ -273,6 +273,7 @@ def _check_against_hardware(fleet: FleetState, analysis: Analysis) -> None:
     for refusal in analysis.refusals:
         fleet.record(journal.WouldFail(analysis.name, refusal))
     if fleet.settings.strict and analysis.refusals:
+        fleet.record(journal.Repriced(analysis.name, analysis.reported_price))  # for the report
         refusal = analysis.refusals[0]
         where = f"{analysis.name} at {refusal.source}" if refusal.source else analysis.name
         raise RequestError(refusal.status, f"Byways: a TPU would refuse {where}: {refusal.message}")

@@ -95,9 +95,8 @@ def test_a_demo_keeps_its_options(name, monkeypatch, capsys):
         assert importlib.util.find_spec(module)
         return
     monkeypatch.setattr(sys, "argv", [name, "--help"])
-    monkeypatch.delitem(sys.modules, module, raising=False)
     with pytest.raises(SystemExit, match="0"):
-        runpy.run_module(module, run_name="__main__")
+        runpy.run_path(importlib.util.find_spec(module).origin, run_name="__main__")
     usage = capsys.readouterr().out
     assert [word for word in DEMO_OPTIONS[name].split() if word not in usage] == []
 

@@ -119,6 +119,19 @@ def test_a_step_takes_the_devices_time_however_far_ahead_dispatch_runs(marks, wa
     ]
 
 
+def test_a_loop_that_works_ahead_is_not_flattered_by_its_last_steps():
+    script = Script()
+    for number in range(10):
+        with script.step("span", number):
+            for _ in range(3 if number == 0 else 1 if number < 8 else 0):
+                script.run("jit_rollout", 3)
+            script.run("jit_update", 1, "jit_rollout")
+            script.wait()
+    summary = script.summary()
+    assert summary["step_seconds"] == pytest.approx(4)
+    assert summary["steps"]["unsteady"] == {"start-up": 1, "wind-down": 2}
+
+
 @any_marks
 @pytest.mark.parametrize("every", [1, 4])
 def test_a_slow_loader_counts_and_a_single_stall_does_not(marks, every):

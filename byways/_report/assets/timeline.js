@@ -18,6 +18,7 @@ const STATE_NOTES = {
   outage: "not steady: during an outage",
   save: "not steady: it holds a save",
   "other programs": "not steady: other programs ran",
+  "wind-down": "not steady: the loop is winding down",
   "one-off": "not steady: a one-off stall",
 };
 
