@@ -4,6 +4,7 @@
 """
 
 from byways.programs.models.architecture import PRESETS, Architecture, Recipe
+from byways.programs.models.batches import counting_batches
 from byways.programs.models.decoding import begin, extend
 from byways.programs.models.model import BATCH, Model
 from byways.programs.models.training import (
@@ -25,6 +26,7 @@ __all__ = [
     "adamw",
     "apply_layer",
     "begin",
+    "counting_batches",
     "embed",
     "extend",
     "log_likelihoods",

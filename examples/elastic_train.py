@@ -27,10 +27,10 @@ from pathwaysutils.reshard import reshard
 
 import byways
 from byways import transformer
-from byways.examples.train import counting_batches  # the batches from any step on
 from byways.transformer import PRESETS, Model, Recipe
 
 OPTIMIZER = transformer.adamw(3e-3)
+SEED = int(os.environ.get("BYWAYS_SEED", 0))
 
 
 @cache
@@ -94,7 +94,9 @@ class Trainer:
         with byways.span("reinitialize"):
             first, state = self.recover(model) or (0, init(np.zeros(2, np.uint32)))
         print(f"{self.clock.seconds():9.1f} s: from step {first} on slices {active}", flush=True)
-        batches = counting_batches(model, first, options.batch, options.seq_len)
+        batches = transformer.counting_batches(
+            model, options.batch, options.seq_len, first=first, seed=SEED
+        )
         for step in range(first, options.steps):
             with byways.span("step", step=step):
                 state, loss = train(state, *next(batches))

@@ -7,18 +7,15 @@ byways demo train --tpu v5e-256 --slices 2 --shapes-only -- --model llama3.1-70b
 import argparse
 import os
 import time
-from collections.abc import Iterator
-from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 import byways
 from byways import transformer
-from byways.transformer import BATCH, PRESETS, Model, Recipe
+from byways.transformer import PRESETS, Model, Recipe
 
 
 def fleet_mesh() -> Mesh:
@@ -26,25 +23,6 @@ def fleet_mesh() -> Mesh:
     slices = len({device.slice_index for device in jax.devices()})
     within = (1, jax.device_count() // slices)
     return Mesh(mesh_utils.create_hybrid_device_mesh(within, (slices, 1)), ("dp", "fsdp"))
-
-
-@partial(jax.jit, static_argnames=("model", "batch", "length"))
-def draw_batch(model: Model, counter: jax.Array, batch: int, length: int) -> list[jax.Array]:
-    """The next counter, the inputs and the targets. Drawing on the devices saves an upload."""
-    key = jax.random.fold_in(jax.random.key(int(os.environ.get("BYWAYS_SEED", 0))), counter)
-    starts = model.place(jax.random.randint(key, (batch, 1), 0, model.arch.vocab), BATCH)
-    tokens = [(starts + jnp.arange(length) + shift) % model.arch.vocab for shift in (0, 1)]
-    return [model.place(counter + 1), *(model.place(x, BATCH) for x in tokens)]
-
-
-def counting_batches(
-    model: Model, first: int, batch: int, length: int
-) -> Iterator[list[jax.Array]]:
-    """Inputs and targets for each step from `first`. A sequence counts up from a random token."""
-    counter = jax.device_put(np.int32(first), model.sharding())
-    while True:
-        counter, *tokens = draw_batch(model, counter, batch, length)
-        yield tokens
 
 
 def main() -> None:
@@ -61,7 +39,8 @@ def main() -> None:
     train = transformer.make_step(model, optimizer)
     state = jax.block_until_ready(transformer.make_init(model, optimizer)(np.zeros(2, np.uint32)))
     batch = options.batch_per_device * jax.device_count()
-    batches = counting_batches(model, first=0, batch=batch, length=options.seq_len)
+    seed = int(os.environ.get("BYWAYS_SEED", 0))
+    batches = transformer.counting_batches(model, batch, options.seq_len, seed=seed)
     for step in range(options.steps):
         start = time.perf_counter()
         with byways.span("step", step=step):

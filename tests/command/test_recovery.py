@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from byways import transformer
-from byways.examples.train import counting_batches
 from byways.transformer import PRESETS, Model, Recipe
 
 STEPS = 60
@@ -27,7 +26,7 @@ def fault_free_norm():
     )
     state = transformer.make_init(model, optimizer)(np.zeros(2, np.uint32))
     train = transformer.make_step(model, optimizer)
-    for batch in itertools.islice(counting_batches(model, 0, 6, 16), STEPS):
+    for batch in itertools.islice(transformer.counting_batches(model, 6, 16), STEPS):
         state, _ = train(state, *batch)
     return np.linalg.norm(np.concatenate([np.ravel(x) for x in jax.tree.leaves(state[0])]))
 
