@@ -156,7 +156,7 @@ def _change(figure: str, old: float, new: float) -> str:
     if abs(new - old) <= _ROUNDING * old:
         return "none"
     if figure in _SHARES:
-        return f"{100 * (new - old):+.3g} points"
+        return f"{100 * (new - old):+.2f} points"
     return f"{new / old - 1:+.2%}" if old else ""
 
 

@@ -4,9 +4,10 @@ import itertools
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -127,12 +128,21 @@ def _run_all(
             summaries[label].append(outcome.summary)
         else:
             failed.add(label)
-            verdict = f"FAILED, and is left out; see {outcome.folder / 'output.txt'}"
+            cause = _overflow(outcome.summary)
+            verdict = f"FAILED{cause}, and is left out; see {outcome.folder / 'output.txt'}"
         print(f"byways: {label}, seed {case.options.config.seed}: {verdict}", file=sys.stderr)
     rows = [
         comparison.row_of(label, own) for label, own in summaries.items() if label not in failed
     ]
     return rows, sorted(failed)
+
+
+def _overflow(summary: Mapping[str, Any] | None) -> str:
+    """Comparing fleets often meets one that is too small, which is an answer in itself."""
+    for warning in summary["hbm_warnings"] if summary else ():
+        if warning["verdict"] == "overflows":
+            return f" ({warning['reason'].partition(': ')[0]})"
+    return ""
 
 
 def _write_and_print(

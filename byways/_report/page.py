@@ -19,7 +19,7 @@ from byways._report.page_data import packed, timeline_data
 from byways._report.page_programs import program_data
 from byways._report.program_file import ProgramRecord, parse_programs, read_programs
 from byways._report.summary import SCHEMA
-from byways._report.text import duration
+from byways._report.text import duration, rough_duration
 from byways.cluster.errors import ConfigError
 from byways.cluster.slice_names import parse_slice
 from byways.cluster.units import size_text
@@ -55,7 +55,7 @@ def _render(
         **program_data(summary, events, programs),
     }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"duration": duration, "size": size_text}
+    environment.filters |= {"duration": duration, "rough": rough_duration, "size": size_text}
     page = environment.from_string((_ASSETS / "report.html").read_text("utf-8")).render(
         run=summary,
         hbm_peak_bytes=max(part["hbm_peak_bytes"] for part in summary["slices"]),

@@ -81,7 +81,7 @@ function columns(wholeSeconds, redraw) {
   // Bytes that move while a neighbour runs take none of an operation's own time.
   const hbmUsed = ({ hbmBytes, seconds }) => (hbmBytes > seconds * bandwidth ? "prefetched" : shareOfPeak(hbmBytes, seconds, bandwidth));
   return [
-    { title: "Name", width: "29%", cell: (line) => nameCell(line, redraw) },
+    { title: "Name", width: "36%", cell: (line) => nameCell(line, redraw) },
     { title: "Time", className: "number", cell: ({ seconds }) => duration(seconds) },
     { title: "Share", className: "number", cell: ({ seconds }) => percent(seconds / wholeSeconds) },
     { title: "", width: "8%", cell: ({ split }) => stack(partsOf(split), wholeSeconds) },
