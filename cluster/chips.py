@@ -40,6 +40,11 @@ class Chip:
     tuning: Tuning  # fitted
 
     @property
+    def is_megacore(self) -> bool:
+        """Whether a device has two cores. Each has its own VMEM, so they share values in HBM."""
+        return self.cores > self.devices
+
+    @property
     def device_hbm_bytes_per_second(self) -> float:
         """What one device's kernels achieve."""
         return self.hbm_bytes_per_second / self.devices * self.tuning.hbm_efficiency

@@ -6,7 +6,6 @@ they have, and starts where the one before it ended, as in ml-goodput-measuremen
 """
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,23 +21,18 @@ from byways._report.activity import (
     Activity,
     Flags,
     Indices,
-    Marks,
     RunKind,
     Runs,
-    TenantActivity,
     Times,
-    covers,
     overlap_ns,
     rows_of,
     without,
 )
 from byways._report.steady_state import Unsteady
-from byways._report.step_pattern import REGULAR_SHARE, find_pattern
+from byways._report.step_marks import FoundBy, Marked, choose_marks, is_work
+from byways._report.step_pattern import REGULAR_SHARE
 from byways.programs.timeline.events import Event
 
-FoundBy = Literal["annotation", "span", "pattern"]
-
-_TRAINING = re.compile("train", re.IGNORECASE)
 _NOTABLE_SHARE = 0.01  # of the time of a step's own programs
 
 
@@ -128,59 +122,16 @@ def steps_of(activity: Activity) -> Steps | None:
     found = []
     for tenant, own in activity.tenants.items():
         runs = own.runs()
-        if (marked := _choose_marks(own, runs)) is not None:
+        if (marked := choose_marks(own, runs)) is not None:
             found.append(_StepFinder(activity, tenant, runs, marked).result())
     found.sort(key=lambda tenant: (-tenant.device_seconds, tenant.tenant))
     return Steps(tuple(found)) if found else None
 
 
-@dataclass(frozen=True)
-class _Marked:
-    """The marks that a tenant's steps go by, and the runs within them."""
-
-    found_by: FoundBy
-    marks: Marks
-    is_own: Flags
-
-
-def _is_work(activity: TenantActivity, runs: Runs) -> Flags:
-    """Whether each run is other than a save's or a recovery's."""
-    return ~covers(activity.spans(*SAVES, *RECOVERIES), runs.dispatch_ns)
-
-
-def _choose_marks(activity: TenantActivity, runs: Runs) -> _Marked | None:
-    usable = _is_work(activity, runs)
-    device_ns = runs.device_ns()
-    ranked = []
-    for annotation, marks in activity.marks().items():
-        is_own = usable & covers(marks.intervals, runs.dispatch_ns)
-        if not _misses_the_programs(marks, runs.dispatch_ns[usable]):
-            is_annotation = annotation is not None
-            rank = (
-                is_annotation,
-                bool(_TRAINING.search(annotation or "")),
-                device_ns[is_own].sum(),
-            )
-            ranked.append((rank, _Marked("annotation" if is_annotation else "span", marks, is_own)))
-    if ranked:
-        return max(ranked, key=lambda pair: pair[0])[1]
-    if not usable.any():
-        return None
-    return _Marked("pattern", *find_pattern(runs, activity.producers, usable))
-
-
-def _misses_the_programs(marks: Marks, dispatches_ns: Times) -> bool:
-    """As when the marks wrap only the loading of data, and the programs come between them."""
-    inside = np.diff(np.searchsorted(dispatches_ns, marks.intervals), axis=1)
-    empty = int((inside == 0).sum())
-    later = (dispatches_ns >= marks.intervals[0, 0]).sum() - inside.sum()
-    return bool(empty > len(inside) / 2 and later >= empty)
-
-
 class _StepFinder:
     """Moves one tenant's marks to the devices' time, and judges each step."""
 
-    def __init__(self, activity: Activity, tenant: int, runs: Runs, marked: _Marked) -> None:
+    def __init__(self, activity: Activity, tenant: int, runs: Runs, marked: Marked) -> None:
         self._fleet = activity
         self._script = activity.tenants[tenant]
         self._tenant = tenant
@@ -193,7 +144,7 @@ class _StepFinder:
         side: Literal["left", "right"] = "left" if marked.found_by == "pattern" else "right"
         self._step_of_run = np.searchsorted(self._marks.intervals[:, 1], runs.dispatch_ns, side)
         self._own_runs = runs.intervals[self._is_own]
-        self._working = runs.intervals[_is_work(self._script, runs)]
+        self._working = runs.intervals[is_work(self._script, runs)]
         self._ends_ns = self._find_ends()
         self._failed = self._find_failures()
         self._disrupted = self._find_disruptions()

@@ -66,8 +66,7 @@ class Fused:
 
     @cached_property
     def _resident_bytes(self) -> float:
-        """The two cores of one device each have their own VMEM, and share values through HBM."""
-        if self.chip.cores > self.chip.devices:
+        if self.chip.is_megacore:
             return TWO_CORE_RESIDENT_BYTES
         return self.chip.vmem_bytes * RESIDENT_SHARE
 

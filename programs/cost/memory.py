@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from byways.cluster.calibration import CHIPS_WITHOUT_SHARED_VMEM, VMEM_TEMPORARIES_SHARE
+from byways.cluster.calibration import VMEM_TEMPORARIES_SHARE
 from byways.cluster.chips import Chip
 from byways.programs.cost.fusion import Plan
 from byways.programs.cost.ir import Port, Program, Tensor
@@ -188,7 +188,7 @@ def _in_hbm(
 ) -> tuple[NDArray[np.int64], list[Lifetime]]:
     """The bytes in HBM at each step, and the buffers at the peak. VMEM takes some small ones."""
     vmem_bytes = round(chip.vmem_bytes * VMEM_TEMPORARIES_SHARE)
-    if chip.name in CHIPS_WITHOUT_SHARED_VMEM:
+    if chip.is_megacore:  # fitted to the attention rows of kernels.csv for v5p, and assumed for v4
         vmem_bytes = 0
     small = [lifetime for lifetime in temporaries if lifetime.size_bytes <= vmem_bytes]
     in_vmem = np.minimum(_held_bytes(small, steps), vmem_bytes)
