@@ -49,15 +49,13 @@ def refuse_launcher(script: Script, by: str) -> None:
 
 def _split_assignments(words: Sequence[str]) -> tuple[tuple[str, ...], Sequence[str]]:
     """An `env` with options of its own is a command like any other."""
-    rest = list(words)
     assignments = []
-    while rest:
-        is_env = rest[0] in ("env", "/usr/bin/env") and not "".join(rest[1:2]).startswith("-")
-        if _ASSIGNMENT.fullmatch(rest[0]) and not os.path.isfile(rest[0]):
-            assignments.append(rest[0])
-        elif not is_env or os.path.isfile(rest[0]) != os.path.isabs(rest[0]):
-            return tuple(assignments), rest
-        del rest[0]
+    for index, word in enumerate(words):
+        has_options = "".join(words[index + 1 : index + 2]).startswith("-")
+        if _ASSIGNMENT.fullmatch(word) and not os.path.isfile(word):
+            assignments.append(word)
+        elif word not in ("env", "/usr/bin/env") or has_options:
+            return tuple(assignments), words[index:]
     raise ConfigError(
         f"{shlex.join(words)}: nothing to run; add a command, such as python train.py"
     )

@@ -32,6 +32,7 @@ OWN_PYTHON_NAMES = ("python", "python3", f"python3.{sys.version_info.minor}")
 _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 # JAX refuses this as a platform, and prints it. Otherwise a Python that was missed would use CPUs.
 _MISSED = "byways cannot reach this Python: start it as plain python3 and without -E -I or -S"
+_CANNOT_EXECUTE = 126  # as in a shell
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_WALL_SECONDS = 0.05
 _FORWARD_CTRL_C_AFTER_WALL_SECONDS = 1  # a terminal's has reached them all by itself
@@ -62,6 +63,9 @@ def supervise(launch: Launch) -> int:
         _write_pythons(folder / "bin")
         try:
             status = _Command(launch, _environment(folder)).wait()
+        except OSError as error:
+            print(f"byways: error: {launch.script.program}: {error.strerror}", file=sys.stderr)
+            status = _CANNOT_EXECUTE
         finally:
             _kill_descendants()
         if status == 0 and not (folder / _JOINED).exists():

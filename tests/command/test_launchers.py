@@ -133,17 +133,24 @@ def test_a_launcher_is_restarted(byways, scripts):
     assert run.stdout == "start\nstart\n6\n"
 
 
-def test_a_launcher_that_misses_the_fleet_is_told_why(byways, write, other_python, tmp_path):
+def test_a_launcher_that_misses_the_fleet_is_told_why(byways, write, other_python):
     run = byways("run", *FLEET, "sh", "-c", "python -c pass").finish()
     assert "no Python that the launcher started imported JAX" in run.stderr
+    lazy = write(
+        "lazy.py",
+        "import sys, importlib.util as util\n"
+        "spec = util.find_spec('jax'); sys.modules['jax'] = util.module_from_spec(spec)\n"
+        "spec.loader.exec_module(sys.modules['jax'])",
+    )
     launcher = f"""
         {other_python} -c 'print("helped")'
         {other_python} -c 'import jax' || echo refused
         python -I -c 'import jax; jax.devices()' || echo missed
+        python {lazy} || echo stopped
         python -c 'import time; start = time.time(); __import__("jax")'
     """
     run = byways("run", *FLEET, "sh", "-c", launcher).finish()
-    assert run.stdout == "helped\nrefused\nmissed\n"
+    assert run.stdout == "helped\nrefused\nmissed\nstopped\n"
     assert f"{other_python} cannot import Byways" in run.stderr
     assert "byways cannot reach this Python" in run.stderr
     assert "<string>:1 used the real clock" in run.stderr

@@ -72,11 +72,16 @@ class _Python:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """A search alone, as for whether JAX is installed, is no import."""
-        if name not in ("jax", "byways") or self._has_joined or os.getpid() != self._pid:
+        if self._has_joined or os.getpid() != self._pid:
+            return None
+        if name == "jax._src":  # another finder, or a lazy loader, has begun to load JAX
+            _refuse(
+                "JAX was loaded in a way that Byways cannot follow; `import jax` in the main file"
+            )
+        if name not in ("jax", "byways"):
             return None
         if sys._getframe(2).f_globals.get("__name__") == "importlib.util":
             return None
-        self._has_joined = True
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: object) -> None:
@@ -90,19 +95,18 @@ class _Python:
         importlib.import_module(name)
 
     def join(self) -> None:
+        self._has_joined = True
         for clock in self._clocks:
             setattr(time, clock.__name__, clock.real)
         try:
-            if self._is_launchers:
+            if self._is_launchers and "byways" not in sys.modules:
                 _import_launchers_byways()
             from byways._client import command
         except (ImportError, SyntaxError) as error:
-            sys.stderr.write(
-                f"byways: error: {sys.executable} cannot import Byways ({error}), so its JAX would "
-                "miss the fleet; install Byways there, or have the launcher start plain `python`\n"
+            _refuse(
+                f"{sys.executable} cannot import Byways ({error}), so its JAX would miss the "
+                "fleet; install Byways there, or have the launcher start plain `python`"
             )
-            sys.stderr.flush()
-            os._exit(2)
         command.join(self._folder, self._module)
         self._replace_early_clocks()
 
@@ -143,6 +147,13 @@ class _EarlyClock:
 
     def __reduce__(self) -> str:
         return self.__name__
+
+
+def _refuse(reason: str) -> None:
+    """An exception could be caught, and the program go on with CPUs."""
+    sys.stderr.write(f"byways: error: {reason}\n")
+    sys.stderr.flush()
+    os._exit(2)
 
 
 def _import_launchers_byways() -> None:
