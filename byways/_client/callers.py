@@ -72,6 +72,11 @@ class Callers:
         return False
 
 
+def runs_a_target(frame: FrameType) -> bool:
+    """Whether it calls what a thread was given to do, as in `pool.submit(time.sleep, 1)`."""
+    return frame.f_code.co_name == "run" and module_of(frame) in _GO_BETWEENS
+
+
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 

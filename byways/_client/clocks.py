@@ -1,5 +1,6 @@
 """Gives the script simulated clocks, so that its own logs show the TPUs' times."""
 
+import contextlib
 import ctypes
 import datetime
 import gc
@@ -7,11 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from types import FrameType
 from typing import Any
 
 from byways._client import connection, host_cpu
-from byways._client.callers import Callers
+from byways._client.callers import Callers, runs_a_target
 from byways._client.threads import turns
 
 # Reading a clock takes simulated time, so that no interval is zero and a loop that polls it ends.
@@ -35,11 +37,33 @@ def simulate_clocks(callers: Callers | None) -> None:
         "perf_counter_ns": clock.read_ns,
         "sleep": clock.sleep,
     }
+    if callers.includes_user:
+        time.sleep = _noting_the_scripts_calls(time.sleep, callers)
     for name, simulated in replacements.items():
         setattr(time, name, _TimeFunction(getattr(time, name), simulated, clock.serves))
     if callers.includes_user:
         _patch_datetime(clock, replacements["time"])
         sys.modules.pop("timeit", None)  # it binds its clock on import
+
+
+def _noting_the_scripts_calls(
+    real_sleep: Callable[[float], None], callers: Callers
+) -> Callable[[Any], None]:
+    """The script's code sleeps in wall time on a library's thread, and the results must say so."""
+
+    @cache
+    def note(link: connection.Connection, line: str) -> None:
+        with contextlib.suppress(RuntimeError):  # the fleet has ended
+            link.call(kind="unpriced", note=f"the sleep at {line}, on a library's thread")
+
+    def sleep(seconds: float) -> None:
+        caller = sys._getframe(1).f_back  # past `_TimeFunction`
+        link = connection.current()
+        if caller and link and link.open_client and callers.is_script(caller):
+            note(link, f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        real_sleep(seconds)
+
+    return sleep
 
 
 def _patch_datetime(clock: "_Clock", simulated_time: Callable[[], float]) -> None:
@@ -66,8 +90,12 @@ class _Clock:
 
     def serves(self, caller: FrameType) -> bool:
         """Libraries keep the real clock: their threads and timeouts run in wall time."""
-        is_script_thread = turns.current() or threading.get_ident() == threading.main_thread().ident
-        return bool(is_script_thread and connection.current() and self._callers.is_script(caller))
+        if connection.current() is None:
+            return False
+        if turns.current() is not None:
+            return self._callers.is_script(caller) or runs_a_target(caller)
+        is_main_thread = threading.get_ident() == threading.main_thread().ident
+        return is_main_thread and self._callers.is_script(caller)
 
     def read_ns(self) -> int:
         """Only a thread that polls gives up its turn."""

@@ -59,6 +59,8 @@ def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
             raise _reply(client.fleet.values.memory_stats(call["device"]))
         case "assumed":
             client.fleet.record(journal.Assumed(str(call["note"])))
+        case "unpriced":
+            client.fleet.record(journal.Unpriced(str(call["note"])))
         case "unrepeatable":
             client.fleet.record(journal.Unrepeatable(str(call["reason"])))
         case "start_profile":

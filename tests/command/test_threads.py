@@ -29,7 +29,7 @@ def test_threads_share_the_clock(threaded):
     assert seconds["slow_loader"] == pytest.approx(10 * 0.5 + step_seconds, abs=0.02)
     assert seconds["quick_loader"] == pytest.approx(0.02 + 10 * step_seconds, abs=0.02)
     assert lines[3:] == [
-        "executor 3.0 [8, 8, 24]",
+        "executor 1003.0 [8, 8, 24]",
         "watchdog 600.0 (160, False)",
         "timeouts 2500.0 2",
         "held_locks 3.0 None",
@@ -62,6 +62,8 @@ def test_a_threaded_script_repeats_with_and_without_load(byways, threaded):
 def test_a_wait_that_cannot_be_seen_never_hangs_the_run(byways):
     run = byways("run", "--embedded", "--tpu", "v5e-1", SCRIPTS / "unseen_waits.py").finish()
     assert run.stdout.split() == ["slept", "received", "7.0", "spun", "True"]
+    [free_sleep] = run.summary["unpriced"]
+    assert free_sleep.endswith("unseen_waits.py:34, on a library's thread")
     assert not run.summary["repeatable"]
     assert any("MainThread blocked" in reason for reason in run.summary["unrepeatable_reasons"])
 

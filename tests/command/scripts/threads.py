@@ -58,6 +58,7 @@ def executor():
         return int(jnp.sum(batch * seconds))
 
     with ThreadPoolExecutor(2) as pool:
+        pool.submit(time.sleep, 1000).result()
         return [done.result() for done in as_completed([pool.submit(work, s) for s in (3, 1, 1)])]
 
 

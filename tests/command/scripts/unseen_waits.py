@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from multiprocessing.pool import ThreadPool
 
 import jax
 import numpy as np
@@ -28,6 +29,9 @@ watchdog.cancel()
 items = queue.Queue()
 threading.Thread(target=lambda: (time.sleep(0.5), items.put(np.float32(7)))).start()
 print(jax.jit(lambda: io_callback(lambda: items.get(), jax.ShapeDtypeStruct((), "f4")))())
+
+with ThreadPool(1) as pool:
+    pool.map(lambda seconds: time.sleep(seconds), [0.01, 0.01])
 
 done = []
 threading.Timer(0.1, done.append, [1]).start()
