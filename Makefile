@@ -25,7 +25,7 @@ test-long: $(VENV)/installed-dev
 compat: export PYTHONDONTWRITEBYTECODE =
 compat: $(COMPAT)/installed $(COMPAT)-tunix/installed $(COMPAT)-jax/installed
 	$(COMPAT)-jax/bin/pytest tests/fleet
-	$(COMPAT)/bin/pytest tests/compat/test_maxtext.py tests/compat/test_accuracy.py
+	$(COMPAT)/bin/pytest tests/compat/test_maxtext.py tests/compat/test_accuracy.py tests/compat/test_guide.py
 	$(COMPAT)-tunix/bin/pytest tests/compat/test_tunix.py
 
 lint: $(VENV)/installed-dev

@@ -26,8 +26,8 @@ network:
   ici_link_gbps: null
   ici_hop_latency_us: 1     # published rule of thumb
   dcn_gbps_per_chip: null
-  dcn_latency_us: 50        # assumed; also the distance from the client to a host
-  client_gbps: 100          # assumed; carries uploads and read-backs
+  dcn_latency_us: 50        # assumed; also the distance from the script to a host
+  client_gbps: 100          # assumed; carries the script's uploads and reads
   storage_gbps: 200         # assumed; for the whole job's checkpoints
   twisted_ici: false        # for slices shaped AxAx2A or Ax2Ax2A
   # The fabric between slices; see docs/network.md. Its shape is assumed.
@@ -44,7 +44,7 @@ controller:
   # Switches for experiments; see docs/workloads.md.
   parallel_dispatch: true
   gang_scheduling: true
-  # What each execute, copy, reshard or upload costs the client.
+  # What each call, copy, reshard or upload costs the script.
   dispatch_us: 50           # assumed
   # What each computation costs its slice's scheduler, which works while the devices compute.
   schedule_us: 1245         # fitted to the Pathways paper
@@ -68,11 +68,11 @@ recovery:
 
 # Under `byways serve`; see docs/service.md.
 tenants:
-  slices: null               # for a client that asks for nothing. null: all of them
-  exclusive: false           # true: such a client queues for slices of its own
+  slices: null               # for a script that asks for nothing. null: all of them
+  exclusive: false           # true: such a script queues for slices of its own
   max_upload_bytes: 4 GiB    # of one shard
 
-# Compiled programs and their prices, kept between runs.
+# Compiled programs and their predicted times, kept between runs.
 cache:
   dir: null                  # null: $XDG_CACHE_HOME/byways, else ~/.cache/byways
   max_bytes: 2 GiB           # 0: no cache
