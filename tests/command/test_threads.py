@@ -59,6 +59,15 @@ def test_a_threaded_script_repeats_with_and_without_load(byways, threaded):
             process.wait()
 
 
+def test_a_script_ends_with_an_executor_still_open(byways, tmp_path):
+    (tmp_path / "open_pool.py").write_text(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "pool = ThreadPoolExecutor()\n"
+        "print(pool.submit(int, '7').result())\n"
+    )
+    assert byways(*ONE_CHIP, tmp_path / "open_pool.py").finish().stdout == "7\n"
+
+
 def test_a_wait_that_cannot_be_seen_never_hangs_the_run(byways):
     run = byways("run", "--embedded", "--tpu", "v5e-1", SCRIPTS / "unseen_waits.py").finish()
     assert run.stdout.split() == ["slept", "received", "7.0", "spun", "True"]

@@ -36,7 +36,8 @@ def install(callers: Callers) -> None:
     patched.RLock = _reentrant_lock
     patched._time = _timeout_clock
     patched.Event.wait = _event_wait(threading.Event.wait)
-    patched._register_atexit(turns.end_main_thread)  # the first to be registered runs last
+    # The first hook runs last, which is after `concurrent.futures` has told its workers to end.
+    patched._threading_atexits.insert(0, turns.end_main_thread)
     vars(queue).update(SimpleQueue=SimpleQueue, time=_timeout_clock)
     vars(_base).update(time=types.SimpleNamespace(monotonic=_timeout_clock))
     _patch_thread(threading.Thread)
