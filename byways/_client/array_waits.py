@@ -1,9 +1,11 @@
 """Has a thread that waits for arrays give up its turn, and stop its CPU meter."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
-from byways._client import connection, host_cpu
+from byways._client import connection, host_cpu, orbax_patches
+from byways._client.callbacks import is_in_callback
 from byways._client.threads import turns
 from byways.programs.compiler import client as xla
 
@@ -17,6 +19,7 @@ def install() -> None:
 
 def _wait(arrays: Sequence[Any], wait_really: Callable[[], Any]) -> Any:
     if turns.current() is None:
+        _check_outsider(arrays)
         return wait_really()
     with host_cpu.waiting():
         if turns.is_shared() and (link := connection.current()):
@@ -25,6 +28,19 @@ def _wait(arrays: Sequence[Any], wait_really: Callable[[], Any]) -> Any:
                 turns.wait_any([on_fleet])
         with turns.outside():
             return wait_really()
+
+
+def _check_outsider(arrays: Sequence[Any]) -> None:
+    """A wait moves the script's clock, and a library's thread does that at any moment."""
+    if not turns.is_outsider() or is_in_callback() or orbax_patches.is_script_waiting():
+        return
+    if (link := connection.current()) and any(map(link.holds, arrays)):
+        _report_outsider(link)
+
+
+@cache
+def _report_outsider(link: connection.Connection) -> None:
+    link.call(kind="unrepeatable", reason="a library's thread waited for the fleet")
 
 
 def _dispatch(dispatch_really: Callable[[], Any]) -> Any:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 
+# These wait for the fleet, on threads of their own or in loops that sleep.
+_PATHWAYS_CLIENTS = ("pathwaysutils", "orbax.checkpoint.experimental.v1._src.training.pathways")
 _NEVER_THE_SCRIPT = frozenset({"byways", "jax", "jaxlib", "orbax"})  # even from a checkout
 # These import JAX, but their timeouts guard real work.
 _INFRASTRUCTURE = frozenset(
@@ -27,13 +29,13 @@ class Callers:
     """Decides whether a frame is the script's.
 
     With a `main_package`, the script is all that is not installed, that package, and frameworks,
-    which are the installed packages that import JAX. With none, it is pathwaysutils alone.
+    which are the installed packages that import JAX. With none, it is Pathways' own clients alone.
     """
 
     def __init__(self, main_package: str | None) -> None:
         own = ("__main__", main_package, "byways.examples", "timeit") if main_package else ()
         self.includes_user = main_package is not None
-        self._prefixes = tuple(f"{package}." for package in ("pathwaysutils", *own))
+        self._prefixes = tuple(f"{package}." for package in (*_PATHWAYS_CLIENTS, *own))
         self._frameworks = set(_LOADERS)
         self._modules_when_refused: dict[str, int] = {}  # by package
 

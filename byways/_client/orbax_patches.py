@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from functools import wraps
 from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import wrapt
 
@@ -23,6 +24,7 @@ from byways._client.threads import turns
 _V0 = "orbax.checkpoint"
 _V1 = "orbax.checkpoint.experimental.v1"
 _span_kind: ContextVar[str | None] = ContextVar("span_kind", default=None)
+_open_kinds: list[str] = []  # of the spans of all threads
 _writers: list[threading.Thread] = []  # of the saves that may not have been committed
 
 
@@ -31,32 +33,64 @@ def install() -> None:
     wrapt.register_post_import_hook(_patch_v1, _V1)
 
 
+def is_script_waiting() -> bool:
+    """Whether the script is in a save or a restore, and so waits for Orbax's own threads."""
+    return bool(_open_kinds)
+
+
 def _patch_v0(orbax: ModuleType) -> None:
     orbax.Checkpointer.restore = _in_storage_span(orbax.Checkpointer.restore, "restore")
     orbax.Checkpointer.save = _in_storage_span(orbax.Checkpointer.save, "checkpoint")
-    saver = orbax.AsyncCheckpointer
-    saver.save = _in_storage_span(saver.save, "checkpoint", is_asynchronous=True)
-    wrap = wrapt.wrap_function_wrapper
-    wrap(
-        f"{_V0}._src.checkpointers.async_checkpointer", "_AsyncManager.start_async_commit", _commit
+    saving = f"{_V0}._src.checkpointers.async_checkpointer"
+    holds_commits = _wrap(saving, "_AsyncManager.start_async_commit", _commit) and _wrap(
+        f"{_V0}.checkpoint_manager", "_FinalizeThread.start", _start_finalizing
     )
-    wrap(f"{_V0}.checkpoint_manager", "_FinalizeThread.start", _start_finalizing)
+    saver = orbax.AsyncCheckpointer
+    saver.save = _in_storage_span(saver.save, "checkpoint", is_asynchronous=holds_commits)
     for waiter in (saver, orbax.CheckpointManager):
-        for name in {"wait_until_finished", "_wait_until_finished"} & vars(waiter).keys():
-            wrap(waiter, name, _wait_for_save)
+        for name in ("wait_until_finished", "_wait_until_finished"):
+            _wrap(waiter, name, _wait_for_save)
+    for name in ("async_deserialize", "_read_array_index_and_device_put"):
+        _wrap(f"{_V0}._src.serialization.serialization", name, _one_at_a_time())
 
 
 def _patch_v1(orbax: ModuleType) -> None:
     """`training.Checkpointer` saves through v0, and only at the steps that its policy chooses."""
-    _mark_functions(orbax, prefix="save", span="checkpoint")
-    _mark_functions(orbax.partial, prefix="save", span="checkpoint")
-    _mark_functions(orbax, prefix="load", span="restore")
-    _mark_functions(orbax.training.Checkpointer, prefix="load", span="restore")
-    _create_folders_first(orbax.options.AsyncOptions)
-    wrap = wrapt.wrap_function_wrapper
-    wrap(f"{_V1}._src.saving.execution", "_SaveResponse.create", _commit_v1)
     runners = f"{_V1}._src.synchronization.thread_utils"
-    wrap(runners, "BackgroundThreadRunner.result", _wait_for_response)
+    holds_commits = _wrap(runners, "BackgroundThreadRunner.result", _wait_for_response) and _wrap(
+        f"{_V1}._src.saving.execution", "_SaveResponse.create", _commit_v1
+    )
+    for owner in (orbax, orbax.partial):
+        for name, save in _functions(owner, prefix="save"):
+            is_asynchronous = holds_commits and name.endswith("_async")
+            setattr(
+                owner, name, _in_storage_span(save, "checkpoint", is_asynchronous=is_asynchronous)
+            )
+    for owner in (orbax, orbax.training.Checkpointer):
+        for name, load in _functions(owner, prefix="load"):
+            setattr(owner, name, _in_storage_span(load, "restore"))
+    _create_folders_first(orbax.options.AsyncOptions)
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> bool:
+    """False if this release of Orbax has no such function. The script must run all the same."""
+    try:
+        wrapt.wrap_function_wrapper(owner, name, wrapper)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def _one_at_a_time() -> Callable[..., Awaitable[Any]]:
+    """Or a restore would upload its shards in the order that the disk gave them."""
+    locks: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
+
+    async def in_turn(read: Callable[..., Awaitable[Any]], _: Any, args: Any, kwargs: Any) -> Any:
+        lock = locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+        async with lock:
+            return await read(*args, **kwargs)
+
+    return in_turn
 
 
 class _Write:
@@ -187,19 +221,10 @@ def _create_folders_first(async_options: Any) -> None:
     )
 
 
-def _mark_functions(owner: object, *, prefix: str, span: str) -> None:
+def _functions(owner: object, *, prefix: str) -> list[tuple[str, Callable[..., Any]]]:
     """By prefix, since the names differ between Orbax's releases."""
-    for name, function in inspect.getmembers(owner, inspect.isfunction):
-        if name.startswith(prefix):
-            setattr(
-                owner,
-                name,
-                _in_storage_span(
-                    function,
-                    span,
-                    is_asynchronous=name.startswith("save") and name.endswith("_async"),
-                ),
-            )
+    members = inspect.getmembers(owner, inspect.isfunction)
+    return [(name, function) for name, function in members if name.startswith(prefix)]
 
 
 def _in_storage_span(
@@ -225,7 +250,9 @@ def _in_storage_span(
 @contextlib.contextmanager
 def _marked(kind: str) -> Iterator[None]:
     outside = _span_kind.set(kind)
+    _open_kinds.append(kind)
     try:
         yield
     finally:
+        _open_kinds.remove(kind)
         _span_kind.reset(outside)

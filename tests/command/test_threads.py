@@ -74,6 +74,7 @@ def test_a_wait_that_cannot_be_seen_never_hangs_the_run(byways):
     [free_sleep] = run.summary["unpriced"]
     assert free_sleep.endswith("unseen_waits.py:34, on a library's thread")
     assert not run.summary["repeatable"]
+    assert "a library's thread waited for the fleet" in run.summary["unrepeatable_reasons"]
     assert any("MainThread blocked" in reason for reason in run.summary["unrepeatable_reasons"])
 
 
@@ -134,3 +135,10 @@ def test_the_scripts_cpu_time_is_measured_and_charged_only_on_request(byways):
     [compiles] = [span for span in charged["spans"] if span["name"] == "compile"]
     assert compiles["total_seconds"] == pytest.approx(free["compile"]["seconds"], rel=1e-3)
     assert charged["unrepeatable_reasons"] == ["--host-time charged real CPU time"]
+
+
+def test_a_restore_repeats_however_the_disk_answers(byways):
+    runs = [byways("run", "--embedded", "--tpu", "v5e-4", SCRIPTS / "restores.py") for _ in "ab"]
+    first, second = (events(run.finish()) for run in runs)
+    assert sum(event["kind"] == "upload" for event in first) > 4 * 24
+    assert first == second

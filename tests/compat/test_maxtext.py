@@ -102,6 +102,7 @@ def check_steps(run):
     summary = json.loads((run.folder / "run" / "summary.json").read_text())
     logged_seconds = statistics.median(run.logged("seconds"))
     print(json.dumps({"logged": logged_seconds, "summary": summary["step_seconds"]}))
+    assert summary["repeatable"]
     assert summary["steps"]["found_by"] == "annotation"
     assert summary["step_seconds"] == pytest.approx(logged_seconds, rel=0.02)
 

@@ -43,6 +43,11 @@ def is_shared() -> bool:
     return len(_living) > 1 and _this.script_thread is not None
 
 
+def is_outsider() -> bool:
+    """Whether the script's threads take turns, and the caller is none of them."""
+    return bool(_living) and threading.current_thread() not in _living
+
+
 def living(thread: threading.Thread) -> ScriptThread | None:
     return _living.get(thread)
 

@@ -32,6 +32,7 @@ print(jax.jit(lambda: io_callback(lambda: items.get(), jax.ShapeDtypeStruct((), 
 
 with ThreadPool(1) as pool:
     pool.map(lambda seconds: time.sleep(seconds), [0.01, 0.01])
+    pool.map(float, [jax.numpy.ones(())])
 
 done = []
 threading.Timer(0.1, done.append, [1]).start()
