@@ -107,6 +107,16 @@ def test_a_second_run_compiles_nothing_and_a_damaged_entry_is_rebuilt(byways, sc
     assert events[0] == events[1]
 
 
+def test_compare_says_which_fleet_is_too_small(byways, tmp_path):
+    (tmp_path / "large.py").write_text(
+        "import jax\njax.jit(lambda: jax.numpy.ones((5, 2**15, 2**15)))().block_until_ready()"
+    )
+    options = ("--embedded", "--shapes-only", "--vary", "fleet.tpu=v5e-1,v6e-1")
+    run = byways("compare", *options, tmp_path / "large.py").finish(1)
+    assert "fleet.tpu=v5e-1, seed 0: FAILED (jit__lambda needs 20.00 GiB of HBM" in run.stderr
+    assert "fleet.tpu=v6e-1, seed 0: ran" in run.stderr
+
+
 def test_breakpoint_and_status_while_the_script_is_stopped(byways, tmp_path):
     (script := tmp_path / "stop.py").write_text(
         "import jax\nx = jax.device_put(41)\nbreakpoint()\nprint('on')"
