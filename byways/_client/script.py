@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Literal
 
 from byways._client import clocks, connection, host_cpu, patches
-from byways._client.callers import Callers
+from byways._client.callers import Callers, module_of
 from byways._client.connection import Connection, Endpoint
 from byways._client.threads import primitives, turns
 from byways.cluster.errors import ConfigError
@@ -175,4 +175,15 @@ def _print_without_own_frames(
     own = ("<frozen runpy>", __file__)
     while trace is not None and trace.tb_frame.f_code.co_filename in own:
         trace = trace.tb_next
+    if kind.__name__ == "JaxRuntimeError":  # the fleet's answer, and no bug in Byways' wrappers
+        trace = _without_wrappers(trace)
     sys.__excepthook__(kind, error.with_traceback(trace), trace)
+
+
+def _without_wrappers(trace: TracebackType | None) -> TracebackType | None:
+    if trace is None:
+        return None
+    rest = _without_wrappers(trace.tb_next)
+    if module_of(trace.tb_frame).startswith(("byways._client.", "byways.programs.compiler.")):
+        return rest
+    return TracebackType(rest, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)

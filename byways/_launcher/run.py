@@ -131,7 +131,8 @@ def run(
     except KeyboardInterrupt:
         return 128 + (signals.received or [signal.SIGINT])[0]
     _print_ending(summary, status, script)
-    if not fleet.recorder.write_error:
+    is_case = on_page is not None  # of a sweep, which moves the results and says where
+    if not (fleet.recorder.write_error or is_case):
         _log.info(f"Results are in {options.out}; open report.html there")
     return status or (1 if summary["fleet_error"] or fleet.recorder.write_error else 0)
 

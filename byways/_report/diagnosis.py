@@ -139,8 +139,8 @@ def _recompiling(totals: Mapping[str, Any], usage: _Usage, compiles: Compiles, m
         if name == main or compiles.seconds[name] > _NOTABLE_SHARE * totals["simulated_seconds"]:
             return (
                 f"{name} was compiled {compiles.counts[name]} times for {runs[name]} runs, which "
-                f"on TPUs would take roughly {rough_duration(compiles.seconds[name])}: pad its "
-                "inputs to a few fixed shapes."
+                f"on TPUs would take roughly {rough_duration(compiles.seconds[name])}. If its "
+                "inputs need not vary so, pad them to a few fixed shapes."
             )
     return ""
 

@@ -80,14 +80,23 @@ class Recorder:
     def finish(self, exit_status: int | None, fleet_error: str | None) -> dict[str, Any]:
         """Returns the summary. The first call also writes the results."""
         with self._lock:
+            overflowed = self._last_overflow() if exit_status else None
             steps = steps_of(self._activity)
+            if overflowed and steps and steps.main.may_be_start_up(overflowed):
+                steps = None
             summary = self._summary(steps, exit_status, fleet_error)
+            if overflowed:
+                summary["bottleneck"] = f"HBM has no room for {overflowed}."
             if self._files is not None:
                 for step in steps.steps if steps else ():
                     self._files.add(step.as_event())
                 self.write_error = self._files.write(summary)
                 self._files = None
         return summary
+
+    def _last_overflow(self) -> str | None:
+        names = [name for name, verdict in self._hbm_warnings if verdict == "overflows"]
+        return _encodable(names[-1]) if names else None
 
     def _add_entry(self, entry: journal.Entry) -> None:
         match entry:

@@ -90,6 +90,11 @@ class TenantSteps:
     device_seconds: float
     script_cpu_seconds: float | None  # for each step, on this machine
 
+    def may_be_start_up(self, next_program: str) -> bool:
+        """With no marks, the layers that a script builds before its first step look like steps."""
+        names = {share.kind.name for share in self.programs}
+        return self.found_by == "pattern" and next_program not in names
+
     @property
     def step_seconds(self) -> float | None:
         return float(self.seconds[self.measured].mean()) if self.measured.any() else None

@@ -179,7 +179,7 @@ def test_a_step_opens_into_its_parts_operations_and_overlap(opened, price):
     assert f"MXU {milliseconds(price.mxu_seconds)}" in parts
     assert f"ICI {milliseconds(price.ici_seconds)}" in parts
     assert f"Idle {milliseconds(1 - price.seconds)}" in parts
-    assert "Transfers over ICI take" in page.text("#step-overlap")
+    assert "Transfers that ICI limits take" in page.text("#step-overlap")
 
     page.drag(point(page, "#step-lanes", 0), point(page, "#step-lanes", price.seconds))
     at_once = [tooltips(page, "#step-lanes", share) for share in np.linspace(0.01, 0.99, 50)]
@@ -255,6 +255,9 @@ def test_an_overflow_shows_its_buffers_and_their_lines(browser, tmp_path, strict
     assert buffers["Arguments"][5] == "params['<b>w']"
     if strict:
         return
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    assert summary["bottleneck"] == "HBM has no room for jit_sorted_rows."
+    assert summary["step_seconds"] is None  # and not that of the programs before it
     assert buffers["Temporaries"][4] == "float32[65536,65536]"
     assert buffers["Other arrays"][0] == "1.00 GiB"
     assert buffers["Other arrays"][6].endswith("big.py:7")
@@ -262,7 +265,7 @@ def test_an_overflow_shows_its_buffers_and_their_lines(browser, tmp_path, strict
     browser.fill("#hbm-view", "The run's peak")  # at which `dropped` was being made
     largest = [(row[0], row[2]) for row in browser.rows("#buffers")[:2]]
     assert largest == [("2.00 GiB", "Results"), ("1.00 GiB", "Other arrays")]
-    for peak in json.loads((tmp_path / "out" / "summary.json").read_text())["hbm_peaks"]:
+    for peak in summary["hbm_peaks"]:
         listed_bytes = sum(buffer["size_bytes"] for buffer in peak["buffers"])
         assert listed_bytes - peak["vmem_bytes"] == peak["needed_bytes"]
 

@@ -30,7 +30,7 @@ function partsWithin(group, [from, to]) {
 
 function overlapText({ overlaps, closedRuns }) {
   const sentences = overlaps.map(({ title, seconds, exposedSeconds }) =>
-    `Transfers over ${title} take ${duration(seconds)} as priced, and other work hides ${percent(Math.max(1 - exposedSeconds / seconds, 0))} of that.`);
+    `Transfers that ${title} limits take ${duration(seconds)} as priced, and other work hides ${percent(Math.max(1 - exposedSeconds / seconds, 0))} of that.`);
   if (closedRuns) sentences.push(`Runs drawn without their operations: ${count(closedRuns)}.`);
   return sentences.join(" ");
 }
