@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection as Channel
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -45,10 +45,8 @@ from byways._launcher.workspace import Workspace, with_absolute_cache
 from byways._report.folder import prepare_folder
 from byways.cluster.errors import BywaysError, FleetError
 from byways.programs.compiler.client import hide_warnings
+from byways.programs.journal import HostCpu, JournalPage
 from byways.programs.timeline.events import Event
-
-if TYPE_CHECKING:
-    from byways.programs.journal import JournalPage
 
 _FLEET_MODULES = (
     "byways._report.recorder",
@@ -86,7 +84,7 @@ class _News:
     """What a launcher tells its worker as the run goes on. At its end, it sends `modules`."""
 
     events: Sequence[Event] = ()
-    has_entries: bool = True
+    has_entries: bool = True  # other than of the script's CPU time, which a loop of retries has too
     clock_ns: int = 0
     fleet_error: str | None = None
     modules: Sequence[str] = ()
@@ -237,11 +235,11 @@ class _Worker:
     def _launch(self, case: Case, starter: Starter, worker: Channel) -> NoReturn:
         """The whole life of a forked launcher."""
 
-        def tell(page: "JournalPage") -> None:
+        def tell(page: JournalPage) -> None:
             if case.limits is not None:
                 news = _News(
                     events=[entry for entry in page.entries if isinstance(entry, Event)],
-                    has_entries=bool(page.entries),
+                    has_entries=any(not isinstance(each, HostCpu) for each in page.entries),
                     clock_ns=page.clock_ns,
                     fleet_error=page.fleet_error,
                 )

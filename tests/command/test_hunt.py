@@ -86,7 +86,7 @@ def test_a_planted_bug_is_found_shrunk_and_replayed(
 def test_the_correct_script_has_no_findings_in_any_situation(hunt, scripts):
     _, result = hunt(*SAME, scripts / "planted.py", "none", status=0, schedules=100)
     assert result["failures"] == result["set_aside"] == result["not_reached"] == []
-    assert result["never_arose"] == ["in a transfer"]
+    assert result["never_arose"] == ["in a transfer", "in a pause"]  # it sleeps only in recoveries
     assert result["repeats"]
 
 
