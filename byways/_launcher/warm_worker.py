@@ -101,5 +101,5 @@ class WarmWorker:
             self._socket.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_WALL_SECONDS)
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # all have ended
+            os.killpg(self._process.pid, signal.SIGKILL)  # a worker that died has left its run

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 FLEET = ("--tpu", "v5e-1", "--slices", 2)
@@ -162,6 +163,28 @@ def test_ctrl_c_keeps_the_findings_and_leaves_no_process(byways, scripts):
     assert result["ending"] == "interrupted"
     assert not result["failures"][0]["shrunk"]
     assert run.processes == []
+
+
+def test_a_killed_worker_ends_the_hunt_and_leaves_no_process(byways, scripts):
+    options = ("--embedded", *FLEET, "--jobs", 1, "--kinds", "slice-down")
+    run = byways("hunt", *options, scripts / "replicas.py", "eager")
+    while "With no faults" not in run.stderr:
+        assert run.process.poll() is None, run.stderr
+        time.sleep(0.1)
+    [worker] = psutil.Process(run.process.pid).children()
+    while len(started := worker.children(recursive=True)) < 3:  # a template, a fleet and a script
+        time.sleep(0.1)
+    worker.kill()
+    assert "a worker's process was lost" in run.finish(1).stderr
+    while any(map(is_alive, started)):  # pytest's timeout ends this wait
+        time.sleep(0.1)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @long
