@@ -104,7 +104,9 @@ def schedule_wall_seconds(script, embedded, schedules):
 def speed(checkout, embedded, scripts):
     for name, script, schedules in (("small", SMALL, 60), ("elastic", ELASTIC, 24)):
         if name in scripts:
-            seed = seed_wall_seconds(checkout, script, embedded)
+            theirs = checkout / script[0].relative_to(ROOT)  # which suits its Byways, if it has one
+            old_script = [theirs, *script[1:]] if theirs.exists() else script
+            seed = seed_wall_seconds(checkout, old_script, embedded)
             schedule, whole = schedule_wall_seconds(script, embedded, schedules)
             print(
                 f"{name}: {seed:.2f} s a seed, {schedule:.2f} s a schedule, "
