@@ -40,7 +40,9 @@ class CallbackServer:
         self._tables: dict[int, Sequence[Callable[..., Any]]] = {}
         self._table_numbers = itertools.count()
         self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
-        self._threads = ThreadPoolExecutor(_MOST_THREADS, "callback", _note_callback_thread)
+        self._threads = ThreadPoolExecutor(
+            _MOST_THREADS, thread_name_prefix="callback", initializer=_note_callback_thread
+        )
         self._started_wall_seconds: dict[int, float] = {}  # of the calls that are running
         threading.Thread(target=self._take_calls, daemon=True).start()
 

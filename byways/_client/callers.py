@@ -48,7 +48,7 @@ class Callers:
         package = module.partition(".")[0]
         if package in _NEVER_THE_SCRIPT:
             return False
-        is_installed = frame.f_code.co_filename.startswith(_library_folders())
+        is_installed = frame.f_code.co_filename.startswith(("<", *installed_folders()))
         return not is_installed or self._is_framework(package)
 
     def is_for_script(self, frame: FrameType | None) -> bool:
@@ -105,6 +105,7 @@ def _imports_jax(package: str) -> bool:
 
 
 @cache
-def _library_folders() -> tuple[str, ...]:
+def installed_folders() -> tuple[str, ...]:
+    """Of the standard library and of installed packages. Each ends in a separator."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return ("<", *(os.path.join(folder, "") for folder in folders))
+    return tuple(os.path.join(folder, "") for folder in folders)

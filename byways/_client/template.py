@@ -11,20 +11,18 @@ import importlib
 import os
 import pickle
 import signal
-import site
 import socket
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from multiprocessing.connection import Connection as Channel
 from pathlib import Path
 from typing import Any, NoReturn
 
 from byways._client import connection, script
+from byways._client.callers import installed_folders
 from byways._client.file_watch import Boundary, watch_files
 from byways._client.script import Launch
 
@@ -249,10 +247,5 @@ def _is_library(name: str) -> bool:
 def is_library_file(path: str) -> bool:
     """Byways' examples count as the user's code."""
     examples = os.path.join(_PACKAGE_FOLDER, "examples")
-    return path.startswith(_library_folders()) and not path.startswith(examples)
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in (*folders, _PACKAGE_FOLDER))
+    libraries = (*installed_folders(), os.path.join(_PACKAGE_FOLDER, ""))
+    return path.startswith(libraries) and not path.startswith(examples)

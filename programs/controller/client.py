@@ -198,7 +198,9 @@ class Client:
         self, groups: Sequence[Sequence[Array]], deadline_ns: int | None, *, is_for_threads: bool
     ) -> Awaitable[Answer]:
         inputs = tuple(inputs_of(self._hardware, group) for group in groups)
-        return self.ask(graph.WaitAny(inputs, deadline_ns, is_for_threads=is_for_threads))
+        return self.ask(
+            graph.WaitAny(groups=inputs, deadline_ns=deadline_ns, is_for_threads=is_for_threads)
+        )
 
     def read(self, array: Array) -> Awaitable[do.Shards]:
         """One shard for each tile, or none if the array is not real."""

@@ -181,7 +181,9 @@ class ClientTime:
 
     def _stage(self, size_bytes: int, inputs: graph.Inputs) -> None:
         staged = self._staged
-        self._staged = _Staged(staged.size_bytes + size_bytes, (*staged.inputs, *inputs))
+        self._staged = _Staged(
+            size_bytes=staged.size_bytes + size_bytes, inputs=(*staged.inputs, *inputs)
+        )
 
     def _start_write(self, node: graph.StartWrite) -> Answer:
         """Writes queue for storage."""
