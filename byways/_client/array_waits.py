@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from byways._client import connection, host_cpu, orbax_patches
+from byways._client import connection, host_cpu, orbax_spans
 from byways._client.callbacks import is_in_callback
 from byways._client.threads import turns
 from byways.programs.compiler import client as xla
@@ -32,7 +32,7 @@ def _wait(arrays: Sequence[Any], wait_really: Callable[[], Any]) -> Any:
 
 def _check_outsider(arrays: Sequence[Any]) -> None:
     """A wait moves the script's clock, and a library's thread does that at any moment."""
-    if not turns.is_outsider() or is_in_callback() or orbax_patches.is_script_waiting():
+    if not turns.is_outsider() or is_in_callback() or orbax_spans.is_script_waiting():
         return
     if (link := connection.current()) and any(map(link.holds, arrays)):
         _report_outsider(link)
