@@ -32,8 +32,13 @@ class _Usage:
 
 
 def diagnose(
-    totals: Mapping[str, Any], steps: Steps | None, compiles: Compiles, fleet: Fleet
+    totals: Mapping[str, Any],
+    steps: Steps | None,
+    compiles: Compiles,
+    fleet: Fleet,
+    overflowed: str | None,
 ) -> dict[str, Any]:
+    """`overflowed` names the request for HBM that ended the run, if one did."""
     step_seconds = steps.main.step_seconds if steps else None
     if steps and step_seconds and len(steps.tenants) == 1 and steps.main.programs:
         usage = _usage_of_step(steps.main, step_seconds, fleet)
@@ -42,9 +47,13 @@ def diagnose(
     seconds_range = None
     if step_seconds is not None:
         seconds_range = list(ranges.seconds_range(step_seconds, _log_width(usage, compiles)))
+    if overflowed:
+        limit = f"HBM has no room for {overflowed}."
+    else:
+        limit = _busy_script(steps) or _bottleneck(totals, usage, compiles)
     return {
         "step_seconds_range": seconds_range,
-        "bottleneck": _busy_script(steps) or _bottleneck(totals, usage, compiles),
+        "bottleneck": limit,
         "programs": {
             name: {
                 "compiles": compiles.counts[name],

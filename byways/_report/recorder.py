@@ -84,9 +84,7 @@ class Recorder:
             steps = steps_of(self._activity)
             if overflowed and steps and steps.main.may_be_start_up(overflowed):
                 steps = None
-            summary = self._summary(steps, exit_status, fleet_error)
-            if overflowed:
-                summary["bottleneck"] = f"HBM has no room for {overflowed}."
+            summary = self._summary(steps, exit_status, fleet_error, overflowed)
             if self._files is not None:
                 for step in steps.steps if steps else ():
                     self._files.add(step.as_event())
@@ -149,7 +147,11 @@ class Recorder:
             self._files.add(event)
 
     def _summary(
-        self, steps: Steps | None, exit_status: int | None, fleet_error: str | None
+        self,
+        steps: Steps | None,
+        exit_status: int | None,
+        fleet_error: str | None,
+        overflowed: str | None,
     ) -> dict[str, Any]:
         fleet = self._config.hardware
         totals = self._totals.summary(self.clock_ns)
@@ -168,7 +170,7 @@ class Recorder:
             "hbm_capacity_bytes": self._config.hardware.chip.usable_hbm_bytes,
             "goodput": goodput_summary(self._activity, steps, fleet.slices, self.clock_ns),
             **self._faults.summary(),
-            **diagnose(totals, steps, self._compiles, fleet),
+            **diagnose(totals, steps, self._compiles, fleet, overflowed),
             "compile": self._compiles.time_summary(),
             "cache": self._compiles.cache_summary(),
             "hbm_warnings": [
