@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from loopback_guard import guarded_environment
 
 from byways._launcher.ray_runtime import private_environment
 
@@ -38,14 +39,6 @@ class Cluster:
     def submit(self, *arguments):
         """Starts `byways` as a Ray job, with this checkout as its working directory."""
         return self.job("submit", "--working-dir", ".", "--", "byways", *arguments)
-
-
-def guarded_environment(log):
-    paths = {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": os.pathsep.join([str(HERE.parent / "support"), str(HERE.parents[1])]),
-    }
-    return {**os.environ, **paths, "OFF_LOOPBACK_LOG": str(log)}
 
 
 def tagged_processes(tag):

@@ -1,11 +1,11 @@
 """Stock frameworks on a fleet. `make compat` names each file to pytest, in its own environment."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from loopback_guard import guarded_environment
 
 collect_ignore_glob = ["test_*.py"]  # unless they are named, so `make test` leaves them out
 
@@ -18,13 +18,10 @@ def python(tmp_path):
 
     def run(*arguments, **variables):
         off_loopback = tmp_path / "off-loopback.log"
-        environment = os.environ | variables
-        environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT / "tests" / "support"), str(_ROOT)])
-        environment["OFF_LOOPBACK_LOG"] = str(off_loopback)
         process = subprocess.run(
             [sys.executable, *arguments],
             cwd=_ROOT,
-            env=environment,
+            env=guarded_environment(off_loopback) | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -8,13 +8,13 @@
   that depend on the machine: wall time, the cache's contents, and losses and rewards.
 """
 
-import os
 import re
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from loopback_guard import guarded_environment
 
 ROOT = Path(__file__).parents[2]
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
@@ -81,16 +81,10 @@ def _run(commands, folder):
     """Returns each command's output and exit status."""
     ending = f'status=$?; echo "{END_OF_COMMAND} $status"; (exit $status)'
     off_loopback = folder.with_name(f"{folder.name}-off-loopback")
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests" / "support"), str(ROOT)]),
-        "PYTHONUNBUFFERED": "1",
-        "OFF_LOOPBACK_LOG": str(off_loopback),
-    }
     shell = subprocess.run(
         ["bash", "-c", "".join(f"{command}\n{ending}\n" for command in commands)],
         cwd=folder,
-        env=environment,
+        env=guarded_environment(off_loopback) | {"PYTHONUNBUFFERED": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
