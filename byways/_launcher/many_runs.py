@@ -17,7 +17,7 @@ from typing import Any
 from byways._client.script import Script
 from byways._client.template import Import
 from byways._launcher.fleet import FleetOptions
-from byways._launcher.ray_runtime import connected_ray, joining_environment
+from byways._launcher.ray_runtime import cluster_address, connected_ray, joining_environment
 from byways._launcher.tally import Tally
 from byways._launcher.warm_worker import Case, Outcome, Site, WarmWorker
 from byways._report import folder as results
@@ -124,7 +124,10 @@ def _on_ray(site: Site, options: FleetOptions, out: Path, jobs: int | None) -> I
 
         sys.stdout = printed  # Ray has printed its notices by now
         site = replace(site, environment={**site.environment, **joining_environment()})
-        cpus = int(ray.cluster_resources().get("CPU", 1))
+        if cluster_address(options.config):
+            cpus = int(ray.cluster_resources().get("CPU", 1))
+        else:  # a private Ray declares a CPU for each of the fleet's actors that start at once
+            cpus = _usable_cpus()
         # A case reserves no CPU, or a script's own Ray tasks might find none; `jobs` is the limit.
         task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy="SPREAD")(_run_task)
         site_json = json.dumps(vars(site))

@@ -1,5 +1,6 @@
 """`byways hunt` on scripts with planted bugs, and the commands that it prints."""
 
+import contextlib
 import json
 import shlex
 import signal
@@ -194,6 +195,23 @@ def test_ray_tasks_find_what_threads_do(hunt, byways, head):
     options = (*FLEET, "--schedules", 8, "--jobs", 2)
     run = byways("hunt", *options, *arguments, environment=head).finish(1)
     assert json.loads((run.out / "hunt.json").read_text()) == alone
+
+
+@long
+def test_a_private_ray_runs_one_schedule_for_each_cpu(byways, scripts):
+    all_cpus = psutil.Process().cpu_affinity()
+    psutil.Process().cpu_affinity(all_cpus[:1])  # which the hunt inherits
+    try:
+        run = byways("hunt", *FLEET, "--schedules", 12, scripts / "planted.py", "none")
+    finally:
+        psutil.Process().cpu_affinity(all_cpus)
+    counts = set()
+    while run.process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            counts.add(len(run.actors("_run_task")))
+        time.sleep(0.2)
+    run.finish()
+    assert max(counts) in (1, 2)  # a look can span the end of one task and the start of the next
 
 
 SETS_UP_JAX_AND_WRITES = """
