@@ -155,7 +155,11 @@ def test_mistaken_options(byways, scripts, option, words):
 @long
 def test_ctrl_c_keeps_the_findings_and_leaves_no_process(byways, scripts):
     options = ("--embedded", *FLEET, *SAME, "--time-budget", "1h")
-    run = byways("hunt", *options, scripts / "planted.py", "data-position")
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as after a shell script's `&`
+    try:
+        run = byways("hunt", *options, scripts / "planted.py", "data-position")
+    finally:
+        signal.signal(signal.SIGINT, handler)
     while "different result" not in run.stderr:
         assert run.process.poll() is None, run.stderr
         time.sleep(0.1)
