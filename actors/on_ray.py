@@ -1,6 +1,7 @@
 """Runs the actors on Ray. No other module of the fleet imports it."""
 
 import gc
+import math
 import os
 import secrets
 import threading
@@ -119,12 +120,15 @@ class OnRay:
         group = ray.util.placement_group(
             [_HOST_BUNDLE] * len(nodes), bundle_label_selector=list(map(on_node, nodes))
         )
-        if not group.wait(timeout_wall_seconds):
-            raise FleetError(
-                f"Ray found no room for {name}, which needs 64 MiB of memory for each of "
-                f"{len(nodes)} hosts; free some in the cluster, or add a node"
-            )
-        return [PlacementGroupSchedulingStrategy(group, index) for index in range(len(nodes))]
+        for _ in range(math.ceil(timeout_wall_seconds)):
+            if group.wait(timeout_seconds=1):
+                return [PlacementGroupSchedulingStrategy(group, i) for i in range(len(nodes))]
+            if dead := set(nodes) - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
+                raise FleetError(f"Ray node {min(dead)} died as {name} started; run this again")
+        raise FleetError(
+            f"Ray found no room for {name}, which needs 64 MiB of memory for each of "
+            f"{len(nodes)} hosts; free some in the cluster, or add a node"
+        )
 
     def nodes(self) -> list[str]:
         """A node with no CPUs, as a head often is, gets no hosts."""

@@ -1,5 +1,6 @@
 """The working folder of a Ray job can be replaced while the job starts."""
 
+import contextlib
 import os
 
 import psutil
@@ -38,5 +39,7 @@ def await_neighbours(timeout_wall_seconds: float) -> None:
         for node, address in addresses.items()
         if address == own
     }
-    await_start({name: ref.future() for name, ref in refs.items()}, timeout_wall_seconds)
+    for name, ref in refs.items():
+        with contextlib.suppress(ray.exceptions.RayError):  # a dead node stays listed for a while
+            await_start({name: ref.future()}, timeout_wall_seconds)
     reenter_working_folder()

@@ -136,3 +136,27 @@ def test_a_lost_ray_node(byways, scripts, cluster):
     cluster.toggle_third_node()
     assert run.finish().stdout.endswith("that was no simulated fault 3\n")
     assert len(run.summary["real_failures"]) == 1
+
+
+@pytest.mark.long
+def test_a_job_starts_before_ray_knows_that_a_node_has_died(cluster, tmp_path):
+    cluster.toggle_third_node()
+    cluster.toggle_third_node()
+    script = "import jax; print(f'sum {jax.numpy.arange(5).sum()}')"
+    fleet = ("--tpu", "v5e-1", "--slices", 3, "--out", tmp_path)
+    job = cluster.submit("run", *fleet, "--", "python", "-c", script)
+    output = job.communicate(timeout=200)[0]
+    assert job.returncode == 0, output
+    assert "sum 10" in output
+
+
+@pytest.mark.long
+def test_a_run_does_not_wait_for_room_on_a_dead_node(byways, cluster):
+    cluster.toggle_third_node()
+    cluster.toggle_third_node()
+    command = ("--tpu", "v5e-1", "--slices", 3, "--", "python", "-c", "import jax; jax.devices()")
+    run = byways("run", *command, environment=cluster.environment)
+    if run.process.wait(280):
+        assert re.search(r"Ray node \w+ died as slice \d started", run.finish(1).stderr)
+    else:  # on a slow machine, Ray knows of the death by the time that hosts are placed
+        assert len({node for row in run.finish().summary["slices"] for node in row["nodes"]}) == 2
