@@ -27,6 +27,7 @@ ELASTIC = [ROOT / "examples/elastic_train.py", "--steps", "4", "--checkpoint-eve
 ELASTIC += ["--batch", "2", "--seq-len", "4"]
 SMALL = [ROOT / "tests/command/scripts/planted.py", "none"]
 SAMPLE_EVERY_WALL_SECONDS = 5
+TIMED_SCHEDULES = 100  # a hunt's default
 
 
 def start(checkout, folder, *arguments, **options):
@@ -80,9 +81,8 @@ def seed_wall_seconds(checkout, script, embedded):
             if line.startswith("seed"):
                 assert line.endswith("ok\n"), line
                 ends.append(time.monotonic())
-                shutil.rmtree(
-                    Path(folder, "checkpoints"), ignore_errors=True
-                )  # before the next looks
+                # Before the next seed looks for them.
+                shutil.rmtree(Path(folder, "checkpoints"), ignore_errors=True)
         assert sweep.wait() == 0
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
@@ -102,15 +102,16 @@ def schedule_wall_seconds(script, embedded, schedules):
 
 
 def speed(checkout, embedded, scripts):
-    for name, script, schedules in (("small", SMALL, 60), ("elastic", ELASTIC, 24)):
+    for name, script in (("small", SMALL), ("elastic", ELASTIC)):
         if name in scripts:
             theirs = checkout / script[0].relative_to(ROOT)  # which suits its Byways, if it has one
             old_script = [theirs, *script[1:]] if theirs.exists() else script
             seed = seed_wall_seconds(checkout, old_script, embedded)
-            schedule, whole = schedule_wall_seconds(script, embedded, schedules)
+            schedule, whole = schedule_wall_seconds(script, embedded, TIMED_SCHEDULES)
             print(
                 f"{name}: {seed:.2f} s a seed, {schedule:.2f} s a schedule, "
-                f"{seed / schedule:.1f} times as fast; {schedules} schedules take {whole:.0f} s",
+                f"{seed / schedule:.1f} times as fast; "
+                f"{TIMED_SCHEDULES} schedules take {whole:.0f} s",
                 flush=True,
             )
 
