@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from byways.actors import local_channel
 from byways.actors.substrate import GC_THRESHOLD, Pulse, Spot
+from byways.actors.watch import CHECK_EVERY_WALL_SECONDS
 from byways.cluster.errors import BywaysError, FleetError, ProcessLostError
 from byways.programs.runtime import ram
 
@@ -120,8 +121,8 @@ class OnRay:
         group = ray.util.placement_group(
             [_HOST_BUNDLE] * len(nodes), bundle_label_selector=list(map(on_node, nodes))
         )
-        for _ in range(math.ceil(timeout_wall_seconds)):
-            if group.wait(timeout_seconds=1):
+        for _ in range(math.ceil(timeout_wall_seconds / CHECK_EVERY_WALL_SECONDS)):
+            if group.wait(CHECK_EVERY_WALL_SECONDS):
                 return [PlacementGroupSchedulingStrategy(group, i) for i in range(len(nodes))]
             if dead := set(nodes) - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
                 raise FleetError(f"Ray node {min(dead)} died as {name} started; run this again")
