@@ -18,9 +18,14 @@ def is_script_waiting() -> bool:
     return bool(_open_kinds)
 
 
-def current_kind() -> str | None:
-    """How the span that the caller is in began, such as "begin staging". None outside any."""
-    return _span_kind.get()
+def is_in_span() -> bool:
+    """Whether the caller itself is in a save, a restore or a wait for a save."""
+    return _span_kind.get() is not None
+
+
+def is_in_asynchronous_save() -> bool:
+    """Whether the caller is in a save that may leave its write in the background."""
+    return _span_kind.get() == "begin staging"
 
 
 def in_storage_span(
@@ -34,7 +39,7 @@ def in_storage_span(
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         link = connection.current()
-        if link is None or _span_kind.get() is not None:
+        if link is None or is_in_span():
             return function(*args, **kwargs)
         kind = "begin staging" if is_asynchronous and turns.current() else "begin storage"
         with host_cpu.waiting(), link.span(name, None, kind), marked(kind):

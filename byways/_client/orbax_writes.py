@@ -39,7 +39,7 @@ class _Write:
 
 
 def hold_commit(start: Callable[..., None], manager: Any, args: Any, kwargs: Any) -> None:
-    if orbax_spans.current_kind() != "begin staging":
+    if not orbax_spans.is_in_asynchronous_save():
         start(*args, **kwargs)
         return
     given = inspect.signature(start).bind(*args, **kwargs).arguments
@@ -70,7 +70,7 @@ def start_finalizing(start: Callable[[], None], thread: Any, args: Any, kwargs: 
 
 def hold_commit_v1(create: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     """Here the commit is a coroutine on a thread of Orbax's, which `may_commit` holds back."""
-    if orbax_spans.current_kind() != "begin staging":
+    if not orbax_spans.is_in_asynchronous_save():
         return create(*args, **kwargs)
     given = inspect.signature(create).bind(*args, **kwargs).arguments
     is_written: futures.Future[None] = futures.Future()
@@ -128,12 +128,7 @@ def _waiting_for_writers() -> Iterator[None]:
     """Marks the time for which the script's own threads are held up by a background write."""
     link = connection.current()
     is_script = turns.current() is not None and threading.current_thread() not in _writers
-    if (
-        link
-        and is_script
-        and orbax_spans.current_kind() is None
-        and any(map(turns.living, _writers))
-    ):
+    if link and is_script and not orbax_spans.is_in_span() and any(map(turns.living, _writers)):
         with link.span("checkpoint wait", None), orbax_spans.marked("begin"):
             yield
     else:
