@@ -141,7 +141,7 @@ def _hunt_and_report(request: "Request", replay: "Replay", out: Path, jobs: int 
         results_folder.find_result(out, _RESULT).unlink()
     results = Results()
     try:
-        for number in (signal.SIGINT, signal.SIGTERM):  # a shell's `&` has the first ignored
+        for number in (signal.SIGINT, signal.SIGTERM):  # a shell script's `&` ignores SIGINT
             signal.signal(number, signal.default_int_handler)
         with Tally() as tally, open_driver(request.options, out, jobs) as driver:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has replaced it

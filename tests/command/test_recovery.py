@@ -138,10 +138,15 @@ def test_a_lost_ray_node(byways, scripts, cluster):
     assert len(run.summary["real_failures"]) == 1
 
 
+def add_and_kill_a_node(cluster):
+    """Ray goes on listing it as alive for some seconds."""
+    cluster.toggle_third_node()
+    cluster.toggle_third_node()
+
+
 @pytest.mark.long
 def test_a_job_starts_before_ray_knows_that_a_node_has_died(cluster, tmp_path):
-    cluster.toggle_third_node()
-    cluster.toggle_third_node()
+    add_and_kill_a_node(cluster)
     script = "import jax; print(f'sum {jax.numpy.arange(5).sum()}')"
     fleet = ("--tpu", "v5e-1", "--slices", 3, "--out", tmp_path)
     job = cluster.submit("run", *fleet, "--", "python", "-c", script)
@@ -152,8 +157,7 @@ def test_a_job_starts_before_ray_knows_that_a_node_has_died(cluster, tmp_path):
 
 @pytest.mark.long
 def test_a_run_does_not_wait_for_room_on_a_dead_node(byways, cluster):
-    cluster.toggle_third_node()
-    cluster.toggle_third_node()
+    add_and_kill_a_node(cluster)
     command = ("--tpu", "v5e-1", "--slices", 3, "--", "python", "-c", "import jax; jax.devices()")
     run = byways("run", *command, environment=cluster.environment)
     if run.process.wait(280):
