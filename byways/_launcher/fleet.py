@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import socket
 import sys
@@ -29,7 +30,9 @@ if TYPE_CHECKING:
 
 _LOOPBACK = "127.0.0.1"
 _ACTIVITY_EVERY_WALL_SECONDS = 1
-_PAGE_EVERY_WALL_SECONDS = 0.02  # at the most often, so that reports never slow requests
+_PAGE_EVERY_WALL_SECONDS = 0.02  # on average at the most often, so that reports never slow requests
+_PAGE_BURST = 25  # pages that may follow one another sooner, so that a new metric is saved at once
+_LEAST_PAUSE_WALL_SECONDS = 0.001  # in which `await_restart` can take the lock
 
 _log = structlog.get_logger()
 
@@ -46,6 +49,16 @@ class FleetOptions:
 
 
 OnPage = Callable[["JournalPage"], None]
+
+
+def _pauses_wall_seconds() -> Iterator[float]:
+    """How long to wait before each page of the journal, by a token bucket."""
+    due_wall_seconds = -math.inf
+    while True:
+        now_wall_seconds = time.monotonic()
+        earliest_wall_seconds = now_wall_seconds - _PAGE_BURST * _PAGE_EVERY_WALL_SECONDS
+        due_wall_seconds = max(due_wall_seconds, earliest_wall_seconds) + _PAGE_EVERY_WALL_SECONDS
+        yield max(due_wall_seconds - now_wall_seconds, _LEAST_PAUSE_WALL_SECONDS)
 
 
 class RunningFleet:
@@ -106,8 +119,9 @@ class RunningFleet:
     def _copy_journal(self) -> None:
         controller = self.actors.controller
         asked_wall_seconds = time.monotonic()
+        pauses = _pauses_wall_seconds()
         try:
-            while not self._finishing.wait(_PAGE_EVERY_WALL_SECONDS):
+            while not self._finishing.wait(next(pauses)):
                 with self._taking_page:
                     self._add(controller.ask("next_page").result())
                 if time.monotonic() > asked_wall_seconds + _ACTIVITY_EVERY_WALL_SECONDS:
