@@ -141,16 +141,13 @@ def _hunt_and_report(request: "Request", replay: "Replay", out: Path, jobs: int 
         results_folder.find_result(out, _RESULT).unlink()
     results = Results()
     try:
-        for number in (signal.SIGINT, signal.SIGTERM):  # a shell script's `&` ignores SIGINT
-            signal.signal(number, signal.default_int_handler)
         with Tally() as tally, open_driver(request.options, out, jobs) as driver:
-            signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has replaced it
             try:
                 Hunt(request, results, driver, tally).run()
             finally:  # a second Ctrl-C must not cost the findings
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         results.ending = "interrupted"
     except BywaysError:
         if results.schedules:

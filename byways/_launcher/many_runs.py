@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import shlex
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -81,13 +82,23 @@ def _outcome(future: Future[Outcome]) -> Outcome:
 
 @contextmanager
 def open_driver(options: FleetOptions, out: Path, jobs: int | None) -> Iterator[Driver]:
-    """Cases are Ray tasks, unless there is to be no Ray. With no `jobs`, there is one to a CPU."""
+    """Cases are Ray tasks, unless there is to be no Ray. With no `jobs`, there is one to a CPU.
+
+    From here on, SIGINT raises `KeyboardInterrupt` and SIGTERM raises `SystemExit`.
+    """
+    _raise_on_signals()
     environment = {name: text for name, text in os.environ.items() if name.startswith(_PASSED_ON)}
     with tempfile.TemporaryDirectory(prefix="byways-", ignore_cleanup_errors=True) as temporary:
         site = Site(working_folder=os.getcwd(), temporary_folder=temporary, environment=environment)
         driver = _on_threads(site, jobs) if options.embedded else _on_ray(site, options, out, jobs)
         with driver as opened:
+            _raise_on_signals()  # Ray has replaced a handler
             yield opened
+
+
+def _raise_on_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell script's `&` ignores it
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 @contextmanager

@@ -253,8 +253,10 @@ class _Worker:
             options = replace(with_absolute_cache(case.options), embedded=True)
             if case.limits is None:
                 options = replace(options, out=prepare_folder(self._notes / "out", "--out"))
+                tempfile.tempdir = str(self._notes)  # which goes even if this process is killed
+            else:
+                tempfile.tempdir = None  # so that the workspace's TMPDIR is read
             os.chdir(starter.working_folder)
-            tempfile.tempdir = None  # so that TMPDIR is read again
             packages = {*sys.modules, *sys.stdlib_module_names}
             status = launcher.run(case.script, options, start_script=starter, on_page=tell)
             worker.send(_News(modules=_new_modules(packages)))

@@ -37,7 +37,7 @@ def prepare_folder(out: Path, option: str, names: Sequence[str] = RUN_FILES) -> 
                 f"{option} {out}: Byways would replace {taken}, which it did not write; "
                 "move that away, or choose another folder"
             )
-        _remove_leftovers(out, [name for name in (RAY_LOG, LOG) if name in names])
+        _remove_leftovers(out, [RAY_LOG, LOG])
         _replace(out / LOG, b"")
         _write_marker(out, {LOG: [ownership.checksum(b"")]})
     except OSError as error:
@@ -54,7 +54,7 @@ def comparison_names(cases: int) -> list[str]:
 
 def sweep_names(seeds: Iterable[int]) -> list[str]:
     """What a sweep over seeds writes, for `prepare_folder`."""
-    return [LOG, *(f"seed-{seed}" for seed in seeds)]
+    return [LOG, RAY_LOG, *(f"seed-{seed}" for seed in seeds)]
 
 
 def claim_subfolder(out: Path, name: str) -> Path:

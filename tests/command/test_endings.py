@@ -53,6 +53,36 @@ def test_ctrl_c(byways, scripts):
     assert run.processes == []
 
 
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [(signal.SIGINT, ["--embedded"]), pytest.param(signal.SIGTERM, [], marks=pytest.mark.long)],
+)
+def test_a_signal_ends_a_sweep_and_keeps_its_finished_seeds(byways, tmp_path, number, options):
+    code = """
+import os, threading
+if os.environ["BYWAYS_SEED"] == "1":
+    print(os.environ["BYWAYS_SCRATCH"], file=open("scratch.txt", "w"), flush=True)
+    threading.Event().wait()
+"""
+    (script := tmp_path / "second_seed_waits.py").write_text(code)
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as after a shell script's `&`
+    try:
+        run = byways("run", *options, *ONE_HOST, "--seed", "0-1", script)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    note = run.folder / "scratch.txt"
+    while not (note.exists() and note.read_text()):  # pytest's timeout ends this wait
+        assert run.process.poll() is None, run.stderr
+        time.sleep(0.1)
+    run.process.send_signal(number)
+    assert run.finish(128 + number).stdout == "seed 0: ok\n"
+    assert all(line.startswith("byways: ") for line in run.stderr.splitlines())
+    assert (run.out / "seed-0/summary.json").exists()
+    while run.processes:
+        time.sleep(0.1)
+    assert not os.path.exists(note.read_text().strip())
+
+
 def test_a_dead_controller(byways, scripts):
     run = byways("run", *ONE_HOST, scripts / "ending.py", "loop").until_printed("recorded")
     run.actors("Controller")[0].kill()

@@ -211,6 +211,13 @@ def test_comparisons_and_sweeps_claim_only_their_names(tmp_path):
     assert (tmp_path / "summary.json").read_text() == "mine"
 
 
+def test_a_second_sweep_replaces_the_firsts_ray_log(tmp_path):
+    for text in ("first", "second"):
+        folder.prepare_folder(tmp_path, "--out", folder.sweep_names([3]))
+        folder.RayLog(tmp_path).write(text)
+    assert [path.read_text() for path in tmp_path.glob("*ray.log")] == ["second"]
+
+
 @pytest.mark.parametrize("path", ["compare.json", "compare.html", "case-0/notes", "seed-3"])
 def test_comparisons_and_sweeps_refuse_a_users_files(tmp_path, path):
     (tmp_path / path).parent.mkdir(exist_ok=True)
