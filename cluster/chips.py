@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from byways.cluster.calibration import TUNINGS, Tuning
+from byways.cluster.calibration import PCIE_EFFICIENCY, TUNINGS, Tuning
 
 MIB = 2**20
 GIB = 2**30
@@ -48,6 +48,11 @@ class Chip:
     def device_hbm_bytes_per_second(self) -> float:
         """What one device's kernels achieve."""
         return self.hbm_bytes_per_second / self.devices * self.tuning.hbm_efficiency
+
+    @property
+    def achieved_pcie_bytes_per_second(self) -> float:
+        """What one chip's copies achieve, one way."""
+        return self.pcie_bytes_per_second * PCIE_EFFICIENCY.get(self.name, 1)
 
     @property
     def die_link_bytes_per_second(self) -> float:

@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from byways.cluster.calibration import PCIE_EFFICIENCY
 from byways.cluster.config.schema import NetworkConfig
 from byways.cluster.faults import FABRIC_KINDS, Fault
 from byways.cluster.network.dcn import Dcn
@@ -104,9 +103,7 @@ class Links:
 
     @property
     def pcie_bytes_per_second(self) -> float:
-        """What one chip achieves one way."""
-        chip = self.fleet.chip
-        return chip.pcie_bytes_per_second * PCIE_EFFICIENCY.get(chip.name, 1)
+        return self.fleet.chip.achieved_pcie_bytes_per_second
 
     @property
     def ici_hop_seconds(self) -> float:

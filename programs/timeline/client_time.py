@@ -279,7 +279,7 @@ class ClientTime:
 
     @property
     def _pcie_bytes_per_second(self) -> float:
-        return self._config.hardware.chip.pcie_bytes_per_second
+        return self._config.hardware.chip.achieved_pcie_bytes_per_second
 
     @property
     def _link_bytes_per_second(self) -> float:
