@@ -212,7 +212,7 @@ class Sleep:
 
 @dataclass(frozen=True, slots=True)
 class StartWrite:
-    """The bytes of the last staging span go to storage. The answer's `choice` is when, in ns."""
+    """The bytes of the last staging span go to storage. The answer has `write_end_ns`."""
 
     key: int
 
@@ -281,4 +281,5 @@ class Answer:
     clock_ns: int
     failure: Failure | None = None
     choice: int | None = 0  # of a `WaitAny`
+    write_end_ns: int = 0  # of a `StartWrite`
     restart_cause: str | None = None  # if set, the script is ended, and hears nothing

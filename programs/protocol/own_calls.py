@@ -30,7 +30,7 @@ def answer_call(handles: Handles, call: dict[str, Any]) -> Pending:
             _NANOSECONDS.validate_python(call["duration_ns"])
             return _reply_with(client.ask(_SLEEP.validate_python(call)), "clock_ns")
         case "start_write":
-            return _reply_with(client.ask(graph.StartWrite(int(call["key"]))), "choice")
+            return _reply_with(client.ask(graph.StartWrite(int(call["key"]))), "write_end_ns")
         case "end_write":
             return _reply_with(client.ask(graph.EndWrite(int(call["key"]))), "clock_ns")
         case "host_cpu":

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import simpy
@@ -192,7 +192,7 @@ class ClientTime:
         writing_ns = nanoseconds(staged.size_bytes / self._storage_bytes_per_second)
         self._storage_free_ns = max(self._storage_free_ns, self._clock_ns) + writing_ns
         self._triggers.on_transfer()
-        return self._answer(None, self._storage_free_ns)
+        return replace(self._answer(None), write_end_ns=self._storage_free_ns)
 
     def _wait_any(self, node: graph.WaitAny) -> Steps:
         """A group that has failed has finished too. The first wins a tie."""
@@ -213,7 +213,7 @@ class ClientTime:
         end_ns, choice = min(finished, default=(deadline_ns + 1, 0))
         yield from self._spend("wait", start_ns, min(end_ns, deadline_ns))
         self._threads_waited_ns = start_ns if node.is_for_threads else None
-        return self._answer(None, choice if end_ns <= deadline_ns else None)
+        return replace(self._answer(None), choice=choice if end_ns <= deadline_ns else None)
 
     def _read(self, node: graph.Read) -> Steps:
         """JAX reads an array one shard per request; only the first of them pays the round trip."""
@@ -269,9 +269,8 @@ class ClientTime:
         yield from self._spend("wait", start_ns, self._clock_ns)
         self.close_spans()
 
-    def _answer(self, failure: Failure | None, choice: int | None = 0) -> Answer:
-        cause = self._mode.restart_cause(failure)
-        return Answer(self._clock_ns, failure, choice=choice, restart_cause=cause)
+    def _answer(self, failure: Failure | None) -> Answer:
+        return Answer(self._clock_ns, failure, restart_cause=self._mode.restart_cause(failure))
 
     @property
     def _storage_bytes_per_second(self) -> float:
