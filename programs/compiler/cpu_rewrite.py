@@ -10,6 +10,7 @@ from byways.cluster.errors import UnsupportedError
 from byways.programs.compiler import editing, modules, pallas_branches
 from byways.programs.compiler.cpu_matmuls import rewrite_matmul
 from byways.programs.compiler.cpu_ragged import rewrite_ragged_all_to_all
+from byways.programs.compiler.cpu_ragged_dot import is_ragged_dot, rewrite_ragged_dot
 
 # On a host, shards are immutable, row-major and in the one kind of memory that it has.
 _PORT_HINTS = ("mhlo.memory_kind", "mhlo.layout_mode", "tf.aliasing_output", "jax.buffer_donor")
@@ -38,6 +39,10 @@ def rewrite_for_cpu(module: Any, *, tpu_precision: bool = False) -> None:
     _remove_port_hints(main)
     _replace_token_ports(main)
     ops = modules.all_operations(module)
+    if ragged_dots := list(filter(is_ragged_dot, ops)):
+        for op in ragged_dots:
+            rewrite_ragged_dot(module, op)
+        ops = modules.all_operations(module)  # with the new dots
     if any(_target(op) in ("Pin", "CreateBuffer") for op in ops):
         _replace_buffer_types(ops)
     for op in ops:
@@ -47,8 +52,6 @@ def rewrite_for_cpu(module: Any, *, tpu_precision: bool = False) -> None:
             _rewrite_custom_call(module, op)
         elif op.name in ("stablehlo.dot_general", "stablehlo.convolution"):
             rewrite_matmul(op, tpu_precision=tpu_precision)
-        elif op.name == "stablehlo.composite" and op.attributes["name"].value == "chlo.ragged_dot":
-            editing.replace_with_call(op, op.attributes["decomposition"].value, op.operands)
 
 
 def _target(op: Any) -> str:

@@ -30,15 +30,19 @@ def replace_with_call(op: Any, name: str, operands: Sequence[Any]) -> None:
 
 
 def replace_with_function(
-    module: Any, op: Any, function: Callable[..., Any], operands: Sequence[Any]
+    module: Any,
+    op: Any,
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    platform: str = "tpu",
 ) -> None:
-    """Has a JAX function of `operands` compute `op`'s results."""
+    """Has a JAX function of `operands` compute `op`'s results, as lowered for `platform`."""
     import jax  # which hosts have loaded, and the controller has not
     from jax._src.interpreters import mlir
 
     shapes = [jax.ShapeDtypeStruct(value.type.shape, dtype_of(value)) for value in operands]
     traced = jax.jit(function, keep_unused=True).trace(*shapes)
-    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
     name = mlir.merge_mlir_modules(module, function.__name__, ir.Module.parse(text))
     replace_with_call(op, name, operands)
 

@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 X = np.random.default_rng(0).normal(size=(32, 32)).astype(np.float32)
 SPD = X @ X.T + 32 * np.eye(32, dtype=np.float32)
+EXPERTS = np.stack([X, -X])
+GROUP_SIZES = np.array([20, 12], np.int32)
 PLACES = {"one host": slice(0, 4), "one slice": slice(16, 32), "two slices": slice(0, 32)}
 
 
@@ -86,13 +88,25 @@ def explicit_axes(mesh):
         return jnp.einsum("ab,cb->ac", x, jax.reshard(x, P(None, "y")), out_sharding=P("x"))
 
 
+def local_experts(mesh):
+    def multiply(x):
+        return lax.ragged_dot(x, EXPERTS, np.array([10, 6], np.int32))
+
+    spec = P("x")
+    mapped = jax.shard_map(multiply, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(mapped)(put(X, mesh, *spec))
+
+
 SHARDED = {
     "elementwise": lambda m: jnp.tanh(put(X, m, "x", "y")) * put(X, m, "x", "y"),
     "local reduction": lambda m: put(X, m, ("y", "x")).max(axis=1),
     "matmul": lambda m: put(X, m, "x", "y") @ put(X, m, "y"),
+    "ragged dot": lambda m: lax.ragged_dot(
+        put(X, m, "x"), put(EXPERTS, m, None, None, "y"), GROUP_SIZES
+    ),
     "roll and slice": lambda m: jnp.roll(put(X, m, "x", "y"), 3, 1)[5:, 1::2],
     **{f.__name__: f for f in (collectives, local_shard_map, pmap, scanned_gradient)},
-    **{f.__name__: f for f in (sharded_constants, random_numbers, explicit_axes)},
+    **{f.__name__: f for f in (sharded_constants, random_numbers, explicit_axes, local_experts)},
 }
 
 
@@ -117,7 +131,19 @@ SINGLE = {
     "many arguments": lambda: jax.jit(lambda xs: xs[0] + xs[-1], keep_unused=True)(
         [jnp.ones(2)] * 2100
     ),
-    "ragged dot": lambda: lax.ragged_dot(X, np.stack([X, -X]), np.array([20, 12], np.int32)),
+    "ragged dot": lambda: lax.ragged_dot(X, EXPERTS, GROUP_SIZES),
+    "ragged dot of int8": lambda: lax.ragged_dot(
+        np.int8(30 * X), np.int8(30 * EXPERTS), GROUP_SIZES, preferred_element_type=jnp.int32
+    ),
+    "ragged dot of int4": lambda: lax.ragged_dot(
+        X.astype(jnp.int4), EXPERTS.astype(jnp.int4), GROUP_SIZES, preferred_element_type=jnp.int32
+    ),
+    "ragged dot of bf16": lambda: lax.ragged_dot(
+        X.astype(jnp.bfloat16), EXPERTS.astype(jnp.bfloat16), GROUP_SIZES
+    ),
+    "ragged dot's gradient": lambda: jax.jit(
+        jax.grad(lambda x, w: jnp.tanh(lax.ragged_dot(x, w, GROUP_SIZES)).sum(), (0, 1))
+    )(X, EXPERTS),
     "no results": lambda: jax.jit(lambda x: None)(X),
 }
 
