@@ -38,11 +38,13 @@ def dtype_name(spelling: str) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[np.generic]:
-    import ml_dtypes  # which takes most of a second, and most actors hold no arrays
+    if name == TOKEN:
+        return np.dtype(bool)
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes  # which takes most of a second, so only for the types that NumPy lacks
 
-    dtype: np.dtype[np.generic] = np.dtype(
-        bool if name == TOKEN else getattr(ml_dtypes, name, name)
-    )
+    dtype: np.dtype[np.generic] = np.dtype(getattr(ml_dtypes, name, name))
     return dtype
 
 
